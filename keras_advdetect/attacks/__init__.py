@@ -1,0 +1,24 @@
+"""Attacks are small immutable values: `PGD(epsilon=8 / 255, steps=20)(model, images, labels)`."""
+
+from keras_advdetect.attacks.auto_pgd import AutoPGD
+from keras_advdetect.attacks.averaged import AveragedPGD
+from keras_advdetect.attacks.base import Attack
+from keras_advdetect.attacks.carlini_wagner import CarliniWagner
+from keras_advdetect.attacks.deepfool import DeepFool
+from keras_advdetect.attacks.gradient import BIM, FGSM, MIM, PGD
+from keras_advdetect.attacks.rbim import RBIM
+from keras_advdetect.attacks.square import Square
+
+__all__ = [
+    "BIM",
+    "FGSM",
+    "MIM",
+    "PGD",
+    "RBIM",
+    "Attack",
+    "AutoPGD",
+    "AveragedPGD",
+    "CarliniWagner",
+    "DeepFool",
+    "Square",
+]

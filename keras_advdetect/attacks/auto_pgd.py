@@ -1,0 +1,91 @@
+"""PGD that sets its own step size (Croce and Hein, 2020)."""
+
+import dataclasses
+import math
+
+import tensorflow as tf
+
+from keras_advdetect.attacks import norms
+from keras_advdetect.attacks.base import Amount, Victim, gradient_of
+from keras_advdetect.attacks.budgeted import SAFETY, LossAttack
+from keras_advdetect.attacks.loop import State, Tensor, iterate, select
+
+# The shares of the run at which a step that has stopped paying is halved.
+CHECKPOINTS = (0.22, 0.41, 0.57, 0.70, 0.80, 0.87, 0.93, 0.99)
+
+
+@dataclasses.dataclass(frozen=True)
+class AutoPGD(LossAttack):
+    """Momentum steps that halve, and return to the best point, whenever progress stalls.
+
+    It returns the point of highest loss, taking one that fools the model over any that does not.
+
+    Attributes:
+        early_stop: Whether to stop each image as soon as it fools the model.
+        confidence: The lead in logits that counts as fooling it.
+    """
+
+    steps: int = 100
+    _: dataclasses.KW_ONLY
+    early_stop: bool = False
+    confidence: Amount = 0.0
+
+    def perturb(self, victim: Victim, state: State, seed: Tensor) -> Tensor:
+        checkpoints = tf.cast(tf.math.ceil(tf.cast(self.steps, tf.float32) * CHECKPOINTS), tf.int32)
+
+        def step(state: State, index: Tensor) -> State:
+            images, shown = state["images"], self.submitted(state["images"], state)
+            gradient, gain, margin = gradient_of(
+                lambda x: self.objective(victim, x, state, seed + [index + 2, 0]), shown
+            )
+            fools, better = margin > state["confidence"] + SAFETY, gain > state["best_gain"]
+            keep = (fools & ~state["fooled"]) | (better & (fools | ~state["fooled"]))
+            best, best_gradient = (
+                select(better, images, state["best"]),
+                select(better, gradient, state["best_gradient"]),
+            )
+            best_gain, rises = (
+                tf.maximum(gain, state["best_gain"]),
+                state["rises"] + tf.cast(gain > state["gain"], tf.float32),
+            )
+
+            due = tf.reduce_any(checkpoints == index)
+            span = tf.cast(index - tf.reduce_max(tf.where(checkpoints < index, checkpoints, 0)), tf.float32)
+            halve = due & ((rises < 0.75 * span) | (~state["halved"] & (best_gain <= state["checked_gain"])))
+            length = tf.where(halve, state["length"] / 2, state["length"])
+            images, gradient = select(halve, best, images), select(halve, best_gradient, gradient)
+
+            moved = self.project(norms.ascend(images, gradient, length, self.norm), state)
+            inertia = tf.where(index > 0, 0.0 if self.norm == 1 else 0.25, 0.0)  # averaging would undo L1's sparsity
+            moved = images + (1 - inertia) * (moved - images) + inertia * (images - state["previous"])
+            return {
+                "images": self.project(moved, state),
+                "previous": images,
+                "result": select(keep, shown, state["result"]),
+                "fooled": fools | state["fooled"],
+                "best": best,
+                "best_gradient": best_gradient,
+                "best_gain": best_gain,
+                "gain": gain,
+                "length": length,
+                "rises": tf.where(due, 0.0, rises),
+                "halved": tf.where(due, halve, state["halved"]),
+                "checked_gain": tf.where(due, best_gain, state["checked_gain"]),
+                **({"done": fools} if self.early_stop else {}),
+            }
+
+        start, zeros = (
+            norms.random_start(state["origin"], state["epsilon"], self.norm, seed),
+            tf.zeros_like(state["epsilon"]),
+        )
+        state = {
+            **state,
+            **dict.fromkeys(("images", "previous", "best"), start),
+            **dict.fromkeys(("gain", "best_gain", "checked_gain"), zeros - math.inf),
+            **dict.fromkeys(("fooled", "halved", *["done"] * self.early_stop), zeros > 0),
+            "result": state["origin"],
+            "best_gradient": tf.zeros_like(start),
+            "length": state["epsilon"] * (1 if self.norm == 1 else 2),
+            "rises": zeros,
+        }
+        return iterate(step, state, self.steps + 1)["result"]  # one more pass judges the last step

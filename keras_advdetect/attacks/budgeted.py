@@ -1,0 +1,77 @@
+"""Attacks that do the most harm within a budget."""
+
+import dataclasses
+import math
+from typing import Literal
+
+import tensorflow as tf
+
+from keras_advdetect.attacks import norms
+from keras_advdetect.attacks.base import Amount, Attack, Victim
+from keras_advdetect.attacks.loop import State, Tensor
+
+Loss = Literal["ce", "margin", "dlr"]
+
+# Logits differ in their last bits between batches and kernels, so a bare win could turn into a loss.
+SAFETY = 1e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class BudgetedAttack(Attack):
+    """An attack within a ball around each image.
+
+    Attributes:
+        epsilon: The ball's radius, as a fraction of the pixel range: one number, or one for each image.
+        norm: `math.inf`, 2 or 1.
+    """
+
+    epsilon: Amount = 8 / 255
+    _: dataclasses.KW_ONLY
+    norm: float = math.inf
+
+    def project(self, images: Tensor, state: State) -> Tensor:
+        return norms.project(images, state["origin"], state["epsilon"], self.norm)
+
+    def submitted(self, images: Tensor, state: State) -> Tensor:
+        """The images as the model will get them."""
+        return norms.to_8_bits_within(images, state["origin"], state["epsilon"], self.norm) if self.quantize else images
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LossAttack(BudgetedAttack):
+    """A budgeted attack that climbs a loss.
+
+    Attributes:
+        loss: Cross-entropy (`"ce"`), the logit `"margin"`, or Croce and Hein's scale-free `"dlr"`.
+    """
+
+    loss: Loss = "ce"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.loss not in ("ce", "margin", "dlr"):
+            raise ValueError(f'`loss` must be "ce", "margin" or "dlr". Received: loss={self.loss!r}')
+
+    def objective(self, victim: Victim, images: Tensor, state: State, seed: Tensor) -> tuple[Tensor, Tensor]:
+        """What to raise, and the margin by which the attack has succeeded."""
+        logits = victim.logits(images)
+        return self.gain(logits, state["labels"]), self.margin(logits, state["labels"])
+
+    def gain(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.loss == "ce":
+            return (-1 if self.targeted else 1) * _cross_entropy(logits, labels)
+        if self.loss == "margin" or logits.shape[1] < 3:  # with two classes, DLR has no scale to divide by
+            return self.margin(logits, labels)
+        top = tf.math.top_k(logits, min(logits.shape[1], 4 if self.targeted else 3)).values
+        return self.margin(logits, labels) / (top[:, 0] - tf.reduce_mean(top[:, 2:], 1) + 1e-12)
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Cross-entropy, written on the log-odds against the label so that a confident model keeps its gradient.
+
+    The stock form subtracts two numbers near 1, and so loses the label's own term beyond a lead of about 16.
+    """
+    own = tf.one_hot(labels, logits.shape[1], True, False)
+    odds = tf.reduce_logsumexp(tf.where(own, -math.inf, logits), 1) - tf.reduce_sum(tf.where(own, logits, 0.0), 1)
+    slope = tf.stop_gradient(tf.sigmoid(tf.maximum(odds, -30.0)))
+    return tf.stop_gradient(tf.nn.softplus(odds)) + slope * (odds - tf.stop_gradient(odds))

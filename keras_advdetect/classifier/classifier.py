@@ -1,0 +1,267 @@
+"""The frozen snapshot of a user's model."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import KerasTensor
+
+from keras_advdetect import frozen, graph
+from keras_advdetect.classifier import outputs
+from keras_advdetect.classifier import taps as tapping
+from keras_advdetect.classifier.snapshot import Snapshot
+from keras_advdetect.pixels import Bounds, Pixels, as_bounds, guess_bounds
+
+Tensor = Any
+
+
+class Classifier:
+    """A flat, float32 copy of a Keras image classifier. Training the model later does not touch it.
+
+    Args:
+        model: Any Keras model that maps a batch of images to class scores.
+        bounds: The pixel range `(low, high)`, as numbers or one for each channel. By default the images tell.
+        taps: Names of the layers whose outputs detectors watch. By default, the ends of the last four stages.
+
+    Attributes:
+        network: Maps images to `{"logits": ..., "taps": [...]}`, and `"code"` if there is a decoder.
+        decoder: The model's own decoder, from `[code, classes]` to images, or None.
+    """
+
+    def __init__(self, model: Any, *, bounds: Any = None, taps: Sequence[str] | None = None) -> None:
+        if isinstance(source := getattr(model, "classifier", None), Classifier) or isinstance(model, Classifier):
+            source = source if isinstance(source, Classifier) else model
+            vars(self).update(vars(source))
+            if taps is not None:
+                self._assemble(self.network.output["logits"], self.network.output.get("code"), taps)
+        else:
+            self._copy(model, taps)
+        if bounds is not None:
+            self.bounds: Bounds | None = as_bounds(bounds)
+
+    @classmethod
+    def of(cls, model: Any) -> "Classifier":
+        """`model` as it is now. A bare model's snapshot is kept while the model lives, so nothing is traced twice."""
+        if isinstance(model, Classifier):
+            return model
+        if isinstance(getattr(model, "classifier", None), Classifier):
+            return model.classifier
+        if not isinstance(model, keras.Model) or model not in _followers or not _followers[model].catch_up(model):
+            follower = _Follower(model)
+            _followers[model] = follower
+        return _followers[model].classifier
+
+    @classmethod
+    def from_parts(cls, network: keras.Model, decoder: keras.Model | None, pixels: Pixels) -> "Classifier":
+        """The classifier inside a guard."""
+        self = cls.__new__(cls)
+        self.network, self.decoder, self.dtype, self.bounds = network, decoder, pixels.dtype, pixels.bounds
+        self._images, self.compiled, self._freeze = network.inputs[0], {}, frozen.freeze
+        self._named = {layer.name: [layer.output] for layer in network.layers}
+        return self
+
+    @property
+    def num_classes(self) -> int:
+        return self.network.output["logits"].shape[1]
+
+    @property
+    def input_shape(self) -> tuple[int | None, ...]:
+        return self._images.shape[1:]
+
+    def logits(self, images: Tensor) -> Tensor:
+        """The logits of float32 images, for use inside `tf.function`."""
+        return self._freeze(self._images, self.network.output["logits"])(images)
+
+    def logits_and_reconstruction(self, images: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+        """As `logits`, with each image redrawn from the given class in the same pass."""
+        assert self.decoder is not None
+        logits, code = self._freeze(self._images, [self.network.output[key] for key in ("logits", "code")])(images)
+        return logits, self._freeze(self.decoder.inputs, self.decoder.outputs[0])([code, classes])
+
+    def predict(self, images: np.ndarray) -> np.ndarray:
+        """The logits of any number of images."""
+        images = self.conform(images)
+        shape, size = images.shape[1:], batch_size(images.shape[1:])
+        if shape not in self.compiled:  # on live weights, since freezing takes longer than a pass over a sample
+            logits = frozen.live(self._images, self.network.output["logits"])
+            self.compiled[shape] = tf.function(logits, autograph=False).get_concrete_function(
+                tf.TensorSpec((None, *shape))
+            )
+        batches = [
+            self.compiled[shape](tf.constant(images[start : start + size])) for start in range(0, len(images), size)
+        ]
+        return np.concatenate([np.empty((0, self.num_classes), np.float32), *batches])
+
+    def conform(self, images: Any) -> np.ndarray:
+        """`images` as float32 of the model's shape. Grey images may come with or without a channel axis."""
+        images = np.asarray(images)
+        expected, found = (*self.input_shape, 1)[:3], (*images.shape[1:], 1)[:3]
+        if images.ndim not in (3, 4) or any(want not in (None, got) for want, got in zip(expected, found, strict=True)):
+            raise ValueError(
+                f"The model takes images of shape {self.input_shape}. Received: a batch of shape {images.shape}"
+            )
+        return images.astype(np.float32, copy=False).reshape(len(images), *found[: len(self.input_shape)])
+
+    def pixels(self, images: np.ndarray) -> Pixels:
+        """The contract that `images`, which conform, imply. They must be finite, and within the bounds if there are any."""
+        if not np.isfinite(images).all():
+            raise ValueError("The images hold NaN or infinity.")
+        pixels = Pixels(images.shape[1:], self.dtype, self.bounds or guess_bounds(images))
+        lows, highs = (pixels.to_unit(extreme(images, axis=0, keepdims=True)) for extreme in (np.min, np.max))
+        if lows.min() < -1e-4 or highs.max() > 1 + 1e-4:
+            low, high = (side[0] if len(side) == 1 else side for side in pixels.bounds)
+            raise ValueError(
+                f"The images are outside the bounds ({low}, {high}). "
+                f"Received: values from {images.min():.4g} to {images.max():.4g}"
+            )
+        return pixels
+
+    def _copy(self, model: Any, taps: Sequence[str] | None) -> Snapshot:
+        shape, self.dtype = _input_of(model)
+        self.bounds = as_bounds((0, 255)) if self.dtype == "uint8" else None
+        self._freeze = frozen.freeze
+        # Blank, faint and bright images: only probabilities stay within [0, 1] on all of them.
+        probes = np.random.default_rng(0).random((3, *(side or 64 for side in shape)), np.float32)
+        probes = (probes.T * np.float32([0, 1, 255])).T.astype(self.dtype if self.dtype == "uint8" else "float32")
+        expected = _only_output(model(keras.tree.pack_sequence_as(_structure(model), [tf.constant(probes)])))
+        probes = probes.astype(np.float32)
+        for trace in (True, False):  # a `call` can branch on what a symbolic tensor hides, so check the traced copy
+            snapshot, self._images = Snapshot(trace), keras.Input(shape, dtype="float32", name="network_images")
+            (output,) = keras.tree.flatten(
+                snapshot(model, keras.tree.pack_sequence_as(_structure(model), [self._images]))
+            )
+            if not trace or _reproduces(self._images, output, probes, expected):
+                break
+        code, self.decoder = _decoder_of(model, snapshot, self._images)
+        self._named = snapshot.named
+        self._assemble(outputs.logits_of(self._images, output, probes), code, taps)
+        return snapshot
+
+    def _assemble(self, logits: KerasTensor, code: KerasTensor | None, taps: Sequence[str] | None) -> None:
+        names = [taps] if isinstance(taps, str) else taps
+        tensors = tapping.find(self._images, logits) if names is None else tapping.named(names, self._named)
+        ends = {"logits": logits, "taps": tensors, "code": code}
+        ends = {key: value for key, value in ends.items() if keras.tree.flatten(value) and value is not None}
+        self.network = keras.Model(self._images, ends, name="classifier")
+        self.network.trainable = False
+        self.compiled: dict[Any, Callable[..., Any]] = {}  # traced functions, which live as long as their weights
+
+
+def batch_size(image_shape: Sequence[int]) -> int:
+    """A batch that keeps the cores busy in bounded memory: 256 small images, or 16 photos."""
+    return int(np.clip(2 ** round(math.log2(16 * 224 * 224 / math.prod(image_shape[:2]))), 1, 256))
+
+
+class _Follower:
+    """Keeps a snapshot level with a model that may be in training."""
+
+    def __init__(self, model: Any) -> None:
+        self.classifier = Classifier.__new__(Classifier)
+        snapshot = self.classifier._copy(model, None)
+        self.baked, self.structure = snapshot.baked, _fingerprint(model)
+        pairs = [(original.value, copy.value) for original, copy in snapshot.weight_pairs]
+        self.changed = tf.function(lambda: _copy_if_changed(pairs), autograph=False).get_concrete_function()
+
+    def catch_up(self, model: keras.Model) -> bool:
+        if self.baked or self.structure != _fingerprint(model):
+            return False
+        if self.changed() and self.classifier._freeze is frozen.freeze:
+            # Weights that changed once will change again: stop making constants of them.
+            self.classifier._freeze, self.classifier.compiled = frozen.live, {}
+        return True
+
+
+_followers: weakref.WeakKeyDictionary[keras.Model, _Follower] = weakref.WeakKeyDictionary()
+
+
+def _fingerprint(model: keras.Model) -> list[int]:
+    return [id(part) for part in (*model.layers, *model.weights)]
+
+
+def _copy_if_changed(pairs: list[tuple[tf.Variable, tf.Variable]]) -> Tensor:
+    changed = [tf.reduce_any(tf.cast(original, copy.dtype) != copy) for original, copy in pairs]
+    with tf.control_dependencies(changed):
+        for original, copy in pairs:
+            copy.assign(tf.cast(original, copy.dtype))
+    return tf.reduce_any([False, *changed])
+
+
+def _structure(model: keras.Model) -> Any:
+    return ends[0] if (ends := graph.ends(model)) else 0
+
+
+def _input_of(model: Any) -> tuple[tuple[int | None, ...], str]:
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"Expected a Keras 3 image classifier (a `keras.Model`). Received: {type(model).__name__}")
+    if ends := graph.ends(model):
+        inputs = [(tensor.shape, tensor.dtype) for tensor in keras.tree.flatten(ends[0])]
+    elif built := getattr(model, "_build_shapes_dict", None):
+        inputs = []
+        keras.tree.map_shape_structure(lambda shape: inputs.append((shape, "float32")), next(iter(built.values())))
+    else:
+        raise ValueError("The model is not built, so its input shape is unknown. Call it on a batch of images first.")
+    if len(inputs) != 1:
+        raise ValueError(
+            f"Expected a classifier with one input, the images. Received: a model with {len(inputs)} inputs"
+        )
+    shape, dtype = tuple(inputs[0][0][1:]), inputs[0][1]
+    if len(shape) not in (2, 3):
+        raise ValueError(
+            "Expected an image classifier, with an input of shape (height, width) or (height, width, channels). "
+            f"Received: an input of shape {shape}. If these are flattened images, put a `Flatten` layer in front."
+        )
+    if len(shape) == 3 and shape[0] in (1, 3) and (shape[2] or 5) > 4:
+        raise ValueError(
+            f"Expected channels last. Received: an input of shape {shape}. Put a `Permute` layer in front."
+        )
+    return shape, dtype
+
+
+def _only_output(outputs: Any) -> np.ndarray:
+    shapes = [tuple(output.shape[1:]) for output in keras.tree.flatten(outputs)]
+    if len(shapes) != 1 or not shapes[0] or math.prod(shapes[0][:-1]) != 1:
+        raise ValueError(
+            "The model is not a classifier: expected one output, with a score for each class. "
+            f"Received: {'outputs' if len(shapes) > 1 else 'an output'} of shape {', '.join(map(str, shapes))}"
+        )
+    return np.asarray(tf.cast(keras.tree.flatten(outputs)[0], tf.float32))
+
+
+def _reproduces(images: KerasTensor, output: KerasTensor, probes: np.ndarray, expected: np.ndarray) -> bool:
+    try:
+        found = np.asarray(frozen.live(images, output)(tf.constant(probes)), np.float32)[:2]
+    except Exception:
+        return False
+    # Loose enough for a model in half precision, which the bright probe may overflow.
+    return found.shape == expected[:2].shape and np.allclose(
+        found, expected[:2], atol=0.05 * np.abs(expected[:2]).max()
+    )
+
+
+def _decoder_of(model: Any, snapshot: Snapshot, images: KerasTensor) -> tuple[KerasTensor | None, keras.Model | None]:
+    """The features that the model's `reconstruct` reads, and the rest of it as a model."""
+    if not callable(getattr(model, "reconstruct", None)):
+        return None, None
+    classes = keras.Input((), dtype="int32", name="decoder_classes")
+    try:
+        redrawn = snapshot.through(model.reconstruct, images, classes)
+    except Exception as error:
+        raise ValueError(
+            "The model's `reconstruct(images, classes)` must use Keras layers and `keras.ops` alone."
+        ) from error
+    # The code is the last tensor that carries all that the decoder knows of the image.
+    reached, read = {id(classes)}, {}
+    for node in graph.nodes([images, classes], [redrawn]):
+        if any(id(tensor) in reached for tensor in node.input_tensors):
+            read.update({id(tensor): tensor for tensor in node.input_tensors if id(tensor) not in reached})
+            reached.update(map(id, node.outputs))
+    code = next(iter(read.values())) if len(read) == 1 else keras.ops.copy(images)
+    inputs = [keras.Input(code.shape[1:], name="decoder_code"), classes]
+    start = [code if len(read) == 1 else images, classes]
+    decoder = keras.Model(inputs, frozen.live(start, redrawn)(inputs), name="decoder")
+    decoder.trainable = False
+    return code, decoder

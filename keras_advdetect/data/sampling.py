@@ -1,0 +1,87 @@
+"""Takes a sample of bounded size from a stream of any length and order."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from keras_advdetect.data.sources import Batch, Source
+
+# A stream that is not known to end is read until it repeats itself, or is shuffled and has given plenty.
+REPEATS = 2_000
+PLENTY = 50_000
+MAX_IMAGES = 2_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """Distinct images in random order, with their labels if the data has any."""
+
+    images: np.ndarray
+    labels: np.ndarray | None
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Sample":
+        return Sample(self.images[rows], None if self.labels is None else self.labels[rows])
+
+
+def fingerprints(images: np.ndarray) -> np.ndarray:
+    """A 64-bit hash of each image."""
+    digests = (hashlib.sha1(image, usedforsecurity=False).digest()[:8] for image in np.ascontiguousarray(images))
+    return np.frombuffer(b"".join(digests), np.uint64)
+
+
+def once(source: Source, plenty: int = PLENTY) -> Iterator[Batch]:
+    """One pass over `source`, even an endless one."""
+    if source.finite:
+        yield from source.batches()
+        return
+    seen: set[int] = set()
+    repeats = switches = 0
+    last = None
+    for images, labels in source.batches():
+        fresh = np.zeros(len(images), bool)
+        for row, key in enumerate(fingerprints(images).tolist()):
+            fresh[row] = key not in seen
+            seen.add(key)
+        repeats = 0 if fresh.any() else repeats + len(images)
+        if fresh.any():
+            yield images[fresh], None if labels is None else labels[fresh]
+            switches += len(images) if labels is None else np.count_nonzero(np.diff(labels, prepend=last or 0))
+            last = None if labels is None else labels[-1]
+        shuffled = switches > len(seen) / 50
+        if repeats >= REPEATS or len(seen) >= (plenty if shuffled else MAX_IMAGES):
+            return
+
+
+def sample(source: Source, limit: int, seed: int) -> Sample:
+    """Up to `limit` distinct images, in the classes' own proportions but with at least one of each.
+
+    Each image is ranked by a hash of its pixels. So the order of the stream does not matter, and copies of an
+    image count once: they can never fall on both sides of a split.
+    """
+    salt = np.random.default_rng(seed).integers(2**63, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
+    kept: dict[int, tuple[np.ndarray, int]] = {}
+    shapes, labelled = set(), True
+    for images, labels in once(source, plenty=5 * limit):
+        shapes.add(images.shape[1:])
+        if len(shapes) > 1:
+            raise ValueError(f"The images differ in shape: {sorted(shapes)}. Resize them to one size.")
+        labelled &= labels is not None
+        for row, rank in enumerate((fingerprints(images) * salt).tolist()):
+            kept[rank] = images[row].copy(), 0 if labels is None else int(labels[row])
+        if len(kept) > 1.25 * limit:
+            kept = _best(kept, limit)
+    if not kept:
+        raise ValueError("The data set is empty: it holds no images.")
+    rows = [entry for _, entry in sorted(_best(kept, limit).items())]
+    return Sample(np.stack([image for image, _ in rows]), np.array([label for _, label in rows]) if labelled else None)
+
+
+def _best(kept: dict[int, tuple[np.ndarray, int]], limit: int) -> dict[int, tuple[np.ndarray, int]]:
+    ranks = sorted(kept)
+    firsts = set({kept[rank][1]: rank for rank in reversed(ranks)}.values())
+    return {rank: kept[rank] for rank in sorted(ranks, key=lambda rank: rank not in firsts)[:limit]}
