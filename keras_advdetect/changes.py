@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -73,6 +74,16 @@ def everyday(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         result = apply(choices[index % len(choices)], images[rows], rng, rng.uniform(0.2, 1.4))
         changed[rows] = to_8_bits(result) if rng.random() < 0.5 else result
     return changed
+
+
+def warped(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each image turned, scaled and moved a little: the same object, as a classifier has not yet seen it."""
+    count, height, width, _ = images.shape
+    angle, zoom = rng.uniform(-0.2, 0.2, count), np.exp(rng.uniform(-0.1, 0.1, count))
+    cos, sin, x, y = zoom * np.cos(angle), zoom * np.sin(angle), (width - 1) / 2, (height - 1) / 2
+    right, down = rng.uniform(-0.04, 0.04, (2, count)) * [[width], [height]]
+    transforms = [cos, -sin, x - cos * x + sin * y + right, sin, cos, y - sin * x - cos * y + down, 0 * cos, 0 * cos]
+    return np.asarray(keras.ops.image.affine_transform(images, np.float32(transforms).T, "bilinear", "nearest"))
 
 
 def uniform_noise(images: np.ndarray, rng: np.random.Generator, strength: float = 1) -> np.ndarray:

@@ -1,10 +1,11 @@
 """How a model's input relates to a picture."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
+from keras import KerasTensor, layers
 
 Tensor = Any
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]  # lows and highs: one of each, or one for each channel
@@ -24,6 +25,8 @@ def as_bounds(bounds: Any) -> Bounds:
 def guess_bounds(images: np.ndarray) -> Bounds:
     """The narrowest usual range that fits the images well, else each channel's own."""
     low, high = float(images.min()), float(images.max())
+    if not np.isfinite(high - low):
+        return as_bounds((0, 1))  # any will do: `Pixels.check` refuses such images
     reach = max(-low, high)
     for usual_low, usual_high, least_reach in ((0, 1, 0), (-1, 1, 0.6), (0, 255, 16)):
         slack = 1e-5 * usual_high
@@ -42,11 +45,28 @@ class Pixels:
     bounds: Bounds
     bgr: bool = False
 
+    SLACK: ClassVar[float] = 0.1  # of the range: resizing and noise overshoot it a little, and a wrong scale by far
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
         object.__setattr__(self, "bounds", as_bounds(self.bounds))
         if len(self.low) not in (1, self.unit_shape[2]):
             raise ValueError(f"`bounds` has {len(self.low)} channels, and the images have {self.unit_shape[2]}.")
+
+    def __str__(self) -> str:
+        low, high = (", ".join(f"{value:.4g}" for value in side) for side in self.bounds)
+        return (f"[{low}, {high}]" if len(self.low) == 1 else f"[({low}), ({high})]") + " as BGR" * self.bgr
+
+    def check(self, images: np.ndarray, slack: float = 1e-4) -> None:
+        """Refuse images that are not finite, or are outside the bounds by more than a share of the range."""
+        lows, highs = (self.to_unit(extreme(images, axis=0, keepdims=True)) for extreme in (np.min, np.max))
+        if not np.isfinite([lows, highs]).all():
+            raise ValueError("The images hold NaN or infinity.")
+        if lows.min() < -slack or highs.max() > 1 + slack:
+            raise ValueError(
+                f"The images are outside the bounds {self}. "
+                f"Received: values from {images.min():.4g} to {images.max():.4g}"
+            )
 
     @property
     def unit_shape(self) -> tuple[int, ...]:
@@ -69,6 +89,14 @@ class Pixels:
         images = unit * (self.high - self.low) + self.low
         return images[..., 0] if len(self.shape) == 2 else images
 
+    def to_unit_layers(self, images: KerasTensor) -> KerasTensor:
+        """`to_unit` as layers, which a model can save."""
+        scale = 1 / (self.high - self.low)
+        return _affine(layers.Reshape(self.unit_shape)(images), scale, -self.low * scale)
+
+    def from_unit_layers(self, unit: KerasTensor) -> KerasTensor:
+        return layers.Reshape(self.shape)(_affine(unit, self.high - self.low, self.low))
+
     def resize(self, picture: Tensor) -> Tensor:
         """An 8-bit RGB picture `(H, W, 3)` at the model's size, and grey if the model is."""
         height, width, channels = self.unit_shape
@@ -86,6 +114,12 @@ class Pixels:
     def to_pictures(self, images: np.ndarray) -> np.ndarray:
         unit = np.clip(self.to_unit(images), 0, 1)
         return np.round(255 * (unit[..., ::-1] if self.bgr else unit)).astype(np.uint8)
+
+
+def _affine(images: KerasTensor, scale: np.ndarray, offset: np.ndarray) -> KerasTensor:
+    if np.all(scale == 1) and not offset.any():
+        return images
+    return layers.Rescaling(scale.squeeze().tolist(), offset.squeeze().tolist(), dtype="float32")(images)
 
 
 def usual_scalings(shape: tuple[int, ...], dtype: str) -> list[Pixels]:

@@ -13,8 +13,7 @@ import tensorflow as tf
 
 from keras_advdetect.attacks import norms
 from keras_advdetect.attacks.loop import State, Tensor, accelerated
-from keras_advdetect.classifier import Classifier
-from keras_advdetect.classifier.classifier import batch_size
+from keras_advdetect.classifier import Classifier, batch_size
 from keras_advdetect.data import as_labels
 from keras_advdetect.pixels import Pixels
 
@@ -36,6 +35,11 @@ class Victim:
         """The logits, and each image's squared distance to its reconstruction from the given class."""
         logits, redrawn = self.classifier.logits_and_reconstruction(self.from_unit(images), classes)
         return logits, tf.reduce_sum(tf.square(self.to_unit(redrawn) - images), norms.AXES)
+
+    def logits_and_score(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and the guard's score, which is above zero where it flags."""
+        assert self.classifier.judge is not None
+        return self.classifier.judge(self.from_unit(images))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,10 +89,11 @@ class Attack(abc.ABC):
         """The amounts that `perturb` finds in its state. An attack fills in its defaults here."""
         return {name: value for name, value in vars(self).items() if name in self.AMOUNTS}
 
-    def __call__(self, model: Any, images: Any, labels: Any = None) -> Any:
+    def __call__(self, model: Any, images: Any, labels: Any = None, *, on_batch: Callable[[int], object] = int) -> Any:
         """Attack `images`, and return images of the same shape, type and range.
 
         `model` is a Keras classifier, a `Classifier` or a guard. Without `labels`, its own answers are used.
+        `on_batch` is told the number of images in each finished batch.
         """
         classifier, given = Classifier.of(model), np.asarray(images)
         self.check(classifier)
@@ -119,6 +124,7 @@ class Attack(abc.ABC):
                 *tf.nest.map_structure(tf.constant, (batch, counts, pixels.low, pixels.high, np.int32([seed, start])))
             ).numpy()
             result[start : start + size] = attacked.round() if whole else attacked
+            on_batch(len(attacked))
         result = result.reshape(given.shape)
         return tf.constant(result) if tf.is_tensor(images) else result
 

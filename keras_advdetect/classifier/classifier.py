@@ -12,6 +12,7 @@ from keras import KerasTensor
 
 from keras_advdetect import frozen, graph
 from keras_advdetect.classifier import outputs
+from keras_advdetect.classifier.batches import batched
 from keras_advdetect.classifier import taps as tapping
 from keras_advdetect.classifier.snapshot import Snapshot
 from keras_advdetect.pixels import Bounds, Pixels, as_bounds, guess_bounds
@@ -30,7 +31,10 @@ class Classifier:
     Attributes:
         network: Maps images to `{"logits": ..., "taps": [...]}`, and `"code"` if there is a decoder.
         decoder: The model's own decoder, from `[code, classes]` to images, or None.
+        judge: For the classifier inside a guard, a graph from images to their logits and the guard's score.
     """
+
+    judge: Callable[[Tensor], Any] | None = None
 
     def __init__(self, model: Any, *, bounds: Any = None, taps: Sequence[str] | None = None) -> None:
         if isinstance(source := getattr(model, "classifier", None), Classifier) or isinstance(model, Classifier):
@@ -64,6 +68,10 @@ class Classifier:
         self._named = {layer.name: [layer.output] for layer in network.layers}
         return self
 
+    def within(self, pixels: Pixels) -> "Classifier":
+        """The same classifier with its bounds settled, so that they do not depend on the batch at hand."""
+        return Classifier(self, bounds=pixels.bounds)
+
     @property
     def num_classes(self) -> int:
         return self.network.output["logits"].shape[1]
@@ -85,16 +93,9 @@ class Classifier:
     def predict(self, images: np.ndarray) -> np.ndarray:
         """The logits of any number of images."""
         images = self.conform(images)
-        shape, size = images.shape[1:], batch_size(images.shape[1:])
-        if shape not in self.compiled:  # on live weights, since freezing takes longer than a pass over a sample
-            logits = frozen.live(self._images, self.network.output["logits"])
-            self.compiled[shape] = tf.function(logits, autograph=False).get_concrete_function(
-                tf.TensorSpec((None, *shape))
-            )
-        batches = [
-            self.compiled[shape](tf.constant(images[start : start + size])) for start in range(0, len(images), size)
-        ]
-        return np.concatenate([np.empty((0, self.num_classes), np.float32), *batches])
+        if images.shape[1:] not in self.compiled:
+            self.compiled[images.shape[1:]] = batched(self._images, self.network.output["logits"], images.shape[1:])
+        return self.compiled[images.shape[1:]](images)
 
     def conform(self, images: Any) -> np.ndarray:
         """`images` as float32 of the model's shape. Grey images may come with or without a channel axis."""
@@ -107,17 +108,9 @@ class Classifier:
         return images.astype(np.float32, copy=False).reshape(len(images), *found[: len(self.input_shape)])
 
     def pixels(self, images: np.ndarray) -> Pixels:
-        """The contract that `images`, which conform, imply. They must be finite, and within the bounds if there are any."""
-        if not np.isfinite(images).all():
-            raise ValueError("The images hold NaN or infinity.")
+        """The contract that conforming `images` imply. They must be finite, and within the bounds if there are any."""
         pixels = Pixels(images.shape[1:], self.dtype, self.bounds or guess_bounds(images))
-        lows, highs = (pixels.to_unit(extreme(images, axis=0, keepdims=True)) for extreme in (np.min, np.max))
-        if lows.min() < -1e-4 or highs.max() > 1 + 1e-4:
-            low, high = (side[0] if len(side) == 1 else side for side in pixels.bounds)
-            raise ValueError(
-                f"The images are outside the bounds ({low}, {high}). "
-                f"Received: values from {images.min():.4g} to {images.max():.4g}"
-            )
+        pixels.check(images)
         return pixels
 
     def _copy(self, model: Any, taps: Sequence[str] | None) -> Snapshot:
@@ -149,11 +142,6 @@ class Classifier:
         self.network = keras.Model(self._images, ends, name="classifier")
         self.network.trainable = False
         self.compiled: dict[Any, Callable[..., Any]] = {}  # traced functions, which live as long as their weights
-
-
-def batch_size(image_shape: Sequence[int]) -> int:
-    """A batch that keeps the cores busy in bounded memory: 256 small images, or 16 photos."""
-    return int(np.clip(2 ** round(math.log2(16 * 224 * 224 / math.prod(image_shape[:2]))), 1, 256))
 
 
 class _Follower:

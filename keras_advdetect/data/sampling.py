@@ -21,12 +21,6 @@ class Sample:
     images: np.ndarray
     labels: np.ndarray | None
 
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def __getitem__(self, rows: slice | np.ndarray) -> "Sample":
-        return Sample(self.images[rows], None if self.labels is None else self.labels[rows])
-
 
 def fingerprints(images: np.ndarray) -> np.ndarray:
     """A 64-bit hash of each image."""
@@ -57,8 +51,10 @@ def once(source: Source, plenty: int = PLENTY) -> Iterator[Batch]:
             return
 
 
-def sample(source: Source, limit: int, seed: int) -> Sample:
+def sample(source: Source, limit: int, seed: int, max_values: int) -> Sample:
     """Up to `limit` distinct images, in the classes' own proportions but with at least one of each.
+
+    They hold at most `max_values` numbers in all.
 
     Each image is ranked by a hash of its pixels. So the order of the stream does not matter, and copies of an
     image count once: they can never fall on both sides of a split.
@@ -70,6 +66,7 @@ def sample(source: Source, limit: int, seed: int) -> Sample:
         shapes.add(images.shape[1:])
         if len(shapes) > 1:
             raise ValueError(f"The images differ in shape: {sorted(shapes)}. Resize them to one size.")
+        limit = min(limit, max(max_values // max(images[:1].size, 1), 1))
         labelled &= labels is not None
         for row, rank in enumerate((fingerprints(images) * salt).tolist()):
             kept[rank] = images[row].copy(), 0 if labels is None else int(labels[row])

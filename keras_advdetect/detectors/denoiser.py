@@ -10,15 +10,17 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras import layers, ops
+from keras import KerasTensor, layers, ops
 
-from keras_advdetect import changes
+from keras_advdetect.detectors.base import Training
 from keras_advdetect.detectors.learning import Dice, Tensor, initializer, logistic_loss, minimize
-from keras_advdetect.progress import Verbose
 
 CROP = 32
 PAIRS = 16
 FLOOR = 1 / 255
+OWN = 0.3  # the share of changes that stay on their own image
+MAX_STEPS = 3000
+LARGE = 64 * 64  # pixels. More of them give more evidence, and less time for each
 
 
 @keras.saving.register_keras_serializable("keras_advdetect")
@@ -39,12 +41,21 @@ class Unblock(keras.Layer):
         return tf.nn.depth_to_space(blocks, 2)[:, : like.shape[1], : like.shape[2]]
 
 
+@keras.saving.register_keras_serializable("keras_advdetect")
+class Squash(keras.Layer):
+    """Each component and its size, flattened beyond a few deviations so that edges do not drown faint changes."""
+
+    def call(self, components: Tensor) -> Tensor:
+        squashed = 3 * ops.softsign(0.5 * components)
+        return ops.concatenate([squashed, ops.abs(squashed) - 0.7], -1)
+
+
 class Denoiser:
     """Call it on unit images of any size, for the estimated change and a score."""
 
     def __init__(self, images: np.ndarray, rng: np.random.Generator, width: int = 48, depth: int = 2) -> None:
         channels = images.shape[3]
-        basis, deviations, mean = _patch_components(images[:256], rng)
+        basis, deviations, mean = _patch_components(images[: max(32, 2**18 // images[0].size)], rng)
         count = len(deviations)
 
         def convolution(filters: int, size: int, activation: Any = "relu", scale: float = 2.0) -> layers.Conv2D:
@@ -52,6 +63,7 @@ class Denoiser:
                 filters, size, padding="same", activation=activation, kernel_initializer=initializer(rng, scale)
             )
 
+        self._last: tuple[Any, Any] = None, None
         self.border, self.unblock = Border(), Unblock()
         self.whiten = layers.Conv2D(count, 4, 2, trainable=False)
         self.whiten.build((None, None, None, channels))
@@ -70,45 +82,75 @@ class Denoiser:
             layers.Dense(1, kernel_initializer=initializer(rng, 1.0)),
         ]
 
-    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    @classmethod
+    def of(cls, training: Training) -> "Denoiser":
+        """The one denoiser of a guard, fitted on first use."""
+        if cls not in training.shared:
+            large = math.prod(training.pixels.shape[:2]) > LARGE
+            training.shared[cls] = cls(training.originals, training.rng, width=16 if large else 48)
+            training.shared[cls].fit(training)
+        return training.shared[cls]
+
+    def __call__(self, images: KerasTensor) -> tuple[KerasTensor, KerasTensor]:
+        if self._last[0] is images:  # two detectors read one run of it
+            return self._last[1]
         components = self.whiten(self.border(images))
-        squashed = ops.softsign(components * 0.5) * 3
-        x = self.entry(ops.concatenate([squashed, ops.abs(squashed) - 0.7], -1))
+        x = self.entry(Squash()(components))
         for layer in self.body:
             x = x + layer(x)
         score = ops.mean(self.evidence(x), (1, 2))
         for layer in self.verdict:
             score = layer(score)
-        return self.unblock(self.unwhiten(self.gate(x) * components), images), score[:, 0]
+        self._last = images, (self.unblock(self.unwhiten(self.gate(x) * components), images), ops.squeeze(score, 1))
+        return self._last[1]
 
-    def fit(self, images, sources, perturbations, rng, steps, verbose=False, mix=1.0, own=0.3):
-        height, width = (min(CROP, side) for side in images.shape[1:3])
-        model_input = keras.Input((height, width, images.shape[3]))
-        model = keras.Model(model_input, self(model_input))
-        clean, bank, owners = tf.constant(images), tf.constant(perturbations), tf.constant(sources, tf.int32)
-        shape = (PAIRS, 1, 1, 1)
+    def fit(self, training: Training) -> None:
+        """Learn from pairs: an image, and the same image plus a change that may be borrowed from any other."""
+        clean, own, bank = map(tf.constant, _crops(training))
+        crops = keras.Input(clean.shape[1:])
+        model, each = keras.Model(crops, self(crops)), (PAIRS, 1, 1, 1)
 
         def loss(dice: Dice) -> Tensor:
-            rows = dice.below(len(perturbations), [PAIRS])
-            hosts = tf.where(dice.uniform([PAIRS]) < own, tf.gather(owners, rows), dice.below(len(images), [PAIRS]))
-            base, change = tf.gather(clean, hosts), tf.gather(bank, rows)
-            base = tf.where(dice.uniform(shape) < 0.5, base, base[:, :, ::-1])
-            change *= tf.exp(dice.uniform(shape, -0.3, 0.3))
-            noise = tf.where(dice.uniform(shape) < 0.6, dice.normal(base.shape), dice.uniform(base.shape, -1.7, 1.7))
-            noise *= dice.uniform(shape, 0, 5 / 255)
-            plain = base + tf.where(dice.uniform(shape) < 0.4, noise, 0.0)
-            attacked = base + change + tf.where(dice.uniform(shape) < 0.1, noise, 0.0)
-            batch = tf.clip_by_value(tf.concat([plain, attacked], 0), 0.0, 1.0)
-            batch = tf.where(tf.tile(dice.uniform(shape), (2, 1, 1, 1)) < 0.7, tf.round(batch * 255) / 255, batch)
-            added = batch - tf.concat([base, base], 0)
+            rows = dice.below(len(bank), [PAIRS])
+            hosts = tf.gather(clean, dice.below(len(clean), [PAIRS]))
+            base = tf.where(dice.uniform(each) < OWN, tf.gather(own, rows), hosts)
+            change = tf.gather(bank, rows) * tf.exp(dice.uniform(each, -0.3, 0.3))
+            base, change = tf.unstack(
+                tf.where(dice.uniform(each) < 0.5, [base, change], tf.reverse([base, change], [3]))
+            )
+            noise = tf.where(dice.uniform(each) < 0.6, dice.normal(base.shape), dice.uniform(base.shape, -1.7, 1.7))
+            noise *= dice.uniform(each, 0, 5 / 255)
+            plain = base + tf.where(dice.uniform(each) < 0.4, noise, 0.0)
+            attacked = base + change + tf.where(dice.uniform(each) < 0.1, noise, 0.0)
+            pairs = tf.clip_by_value(tf.stack([plain, attacked]), 0.0, 1.0)
+            pairs = tf.where(dice.uniform(each) < 0.7, tf.round(pairs * 255) / 255, pairs)
+            batch, added = (tf.reshape(values, (-1, *base.shape[1:])) for values in (pairs, pairs - base))
             estimate, score = model(batch)
             power = tf.reduce_mean(tf.square(added), (1, 2, 3)) + (1.5 * FLOOR) ** 2
             error = tf.reduce_mean(tf.square(estimate - added), (1, 2, 3))
-            return tf.reduce_mean(logistic_loss(score, tf.range(2 * PAIRS) >= PAIRS)) + mix * tf.reduce_mean(
-                tf.math.log1p(error / power)
-            )
+            return tf.reduce_mean(logistic_loss(score, tf.range(2 * PAIRS) >= PAIRS) + tf.math.log1p(error / power))
 
-        minimize(loss, model.trainable_weights, steps, rng, rate=4e-3, label="Fitting the denoiser", verbose=verbose)
+        steps = int(np.clip(len(bank) // 3, 100, MAX_STEPS))
+        options = {"label": "Fitting the denoiser", "verbose": training.verbose}
+        minimize(loss, model.trainable_weights, steps, training.rng, rate=4e-3, **options)  # type: ignore[arg-type]
+
+
+def _crops(training: Training) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Crops of the clean rows, and of the attacked rows' originals and changes."""
+    height, width, _ = training.pixels.unit_shape
+    size, repeats = (min(CROP, height), min(CROP, width)), min(height * width // CROP**2, 6) or 1
+
+    def cut(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows = np.repeat(rows, repeats)
+        tops, lefts = training.rng.integers([height - size[0] + 1, width - size[1] + 1], size=(len(rows), 2)).T
+        window = (tops[:, None] + np.arange(size[0]))[:, :, None], (lefts[:, None] + np.arange(size[1]))[:, None]
+        own = training.originals[training.sources[rows][:, None, None], *window]
+        return own, training.changes[rows[:, None, None], *window].astype(np.float32)
+
+    own, bank = cut(np.flatnonzero(training.attacked))
+    strength = np.sqrt(np.mean(bank**2, (1, 2, 3)))
+    visible = strength >= min(0.4 * FLOOR, np.median(strength))  # fainter ones would teach it to guess
+    return np.add(*cut(np.flatnonzero(~training.attacked))), own[visible], bank[visible]
 
 
 def _patch_components(images: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras import layers, ops
 
 from keras_advdetect.progress import Verbose, progress
 
@@ -76,3 +77,34 @@ def initializer(rng: np.random.Generator, scale: float = 2.0) -> keras.Initializ
 
 def logistic_loss(scores: Tensor, attacked: Tensor) -> Tensor:
     return tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(attacked, tf.float32), tf.reshape(scores, [-1]))
+
+
+def standardizer(features: np.ndarray) -> keras.Layer:
+    """A layer that centres and scales `features`. One that never varies stays small on new images too."""
+    variance = features.var(0, dtype=np.float32)
+    layer = layers.BatchNormalization(center=False, scale=False, epsilon=1e-12, trainable=False)
+    layer.build(features.shape)
+    layer.set_weights([features.mean(0, dtype=np.float32), variance + 0.01 * np.median(variance) + 1e-8])
+    return layer
+
+
+def small_network(features: np.ndarray, attacked: np.ndarray, rng: np.random.Generator) -> Callable[[Tensor], Tensor]:
+    """Fit one hidden layer to tell attacked rows from the others."""
+    wide = features.shape[1] > 100  # many features and few images: without dropout it would learn the images
+    scale, hidden = standardizer(features), layers.Dense(64, "silu", kernel_initializer=initializer(rng, 1.0))
+    last = layers.Dense(1, kernel_initializer=initializer(rng, 0.1))
+    table, truth = scale(features), tf.constant(attacked)
+    last(hidden(table[:1]))
+
+    def loss(dice: Dice) -> Tensor:
+        rows = dice.below(len(features), [128])
+        batch = tf.gather(table, rows)
+        if wide:
+            batch *= tf.cast(dice.uniform(batch.shape) > 0.3, tf.float32) / 0.7
+        # A false alarm costs more than a miss, since the flag works at the far end of the clean scores.
+        weights = tf.where(tf.gather(truth, rows), 1.0, 4.0)
+        return tf.reduce_mean(weights * logistic_loss(last(hidden(batch)), tf.gather(truth, rows)))
+
+    steps = max(200, len(features) // (8 if wide else 4))
+    minimize(loss, [*hidden.weights, *last.weights], steps, rng, rate=2e-3 if wide else 1e-2, weight_decay=0.1)
+    return lambda values: ops.squeeze(last(hidden(scale(values))), 1)

@@ -1,0 +1,34 @@
+"""Stand-ins for new images, where a user has only those that the classifier was trained on.
+
+A classifier is surer of its training images than of new ones, so a threshold set on them would flag new ones too
+often. It is no surer of a warped training image, which can therefore take a new one's place.
+"""
+
+import numpy as np
+
+from keras_advdetect import changes
+from keras_advdetect.classifier.batches import batch_size
+from keras_advdetect.classifier.classifier import Classifier
+from keras_advdetect.classifier.reading import Labelled
+
+RATIO = 3.5  # warping makes doubtful images two or three times as common among new ones, and more among learned ones
+
+
+def warped(clean: Labelled, rng: np.random.Generator) -> np.ndarray:
+    return clean.pixels.from_unit(changes.warped(clean.pixels.to_unit(clean.images), rng))
+
+
+def memorised(classifier: Classifier, clean: Labelled) -> bool:
+    """Whether the classifier seems to have learned these very images."""
+    return doubt_ratio(classifier, clean[: 8 * batch_size(clean.pixels.shape)]) > RATIO
+
+
+def doubt_ratio(classifier: Classifier, clean: Labelled) -> float:
+    """How many times more often the classifier is wrong or in doubt once the images are warped."""
+    own = np.eye(classifier.num_classes, dtype=bool)[clean.labels]
+    plain, moved = (
+        logits[own] - np.where(own, -np.inf, logits).max(1)
+        for logits in map(classifier.predict, (clean.images, warped(clean, np.random.default_rng(0))))
+    )
+    doubt = 0.1 * np.median(plain)
+    return float((np.sum(moved < doubt) + 1) / (np.sum(plain < doubt) + 1))

@@ -1,0 +1,21 @@
+"""Detectors, one method a file. Pass a list of them as `fit_detectors(..., detectors=[...])`."""
+
+from keras_advdetect.detectors.base import Detector, Seen, Training
+from keras_advdetect.detectors.light_observers import LightObservers
+from keras_advdetect.detectors.margin import Margin
+from keras_advdetect.detectors.observers import Observers
+from keras_advdetect.detectors.pixel_head import PixelHead
+from keras_advdetect.detectors.reconstruction import Reconstruction
+from keras_advdetect.detectors.second_view import SecondView
+
+__all__ = [
+    "Detector",
+    "LightObservers",
+    "Margin",
+    "Observers",
+    "PixelHead",
+    "Reconstruction",
+    "SecondView",
+    "Seen",
+    "Training",
+]

@@ -1,0 +1,96 @@
+"""What a detector is: a way to turn what the guard sees into a score. Thresholds are not its business."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+from keras import KerasTensor
+
+from keras_advdetect.classifier import Classifier
+from keras_advdetect.detectors import learning
+from keras_advdetect.pixels import Pixels
+from keras_advdetect.progress import Verbose
+
+
+@dataclasses.dataclass(frozen=True)
+class Seen:
+    """What the guard knows of a batch, as symbolic tensors to use with Keras layers and `keras.ops`.
+
+    Attributes:
+        images: `(N, H, W, C)` in [0, 1], whatever the classifier takes.
+        classes: The classifier's answers.
+        distance: Each image's L2 distance to its reconstruction.
+        second_logits: The logits of the second view, if a detector asked for one.
+        second_taps: Its taps.
+    """
+
+    images: KerasTensor
+    logits: KerasTensor
+    taps: list[KerasTensor]
+    classes: KerasTensor
+    distance: KerasTensor
+    second_logits: KerasTensor | None = None
+    second_taps: list[KerasTensor] | None = None
+
+
+Score = Callable[[Seen], KerasTensor]
+View = Callable[[KerasTensor], KerasTensor]
+
+
+@dataclasses.dataclass
+class Training:
+    """The images to learn from. Each row is one of the `originals` plus a change, which may be none.
+
+    Attributes:
+        originals: Clean images in [0, 1].
+        labels: Their classes.
+        sources: Each row's original.
+        attacked: Whether each row's change is an attack, rather than none or an ordinary one.
+        fooled: Whether it is an attack that worked. Known by the time of `Detector.fit`.
+        budget: An L∞ budget at which the classifier is all but always fooled.
+        shared: Parts that several detectors use, so that each is fitted once.
+    """
+
+    classifier: Classifier
+    pixels: Pixels
+    originals: np.ndarray
+    labels: np.ndarray
+    sources: np.ndarray
+    changes: np.ndarray
+    attacked: np.ndarray
+    fooled: np.ndarray
+    budget: float
+    rng: np.random.Generator
+    verbose: Verbose = False
+    shared: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    def images(self, rows: np.ndarray | slice) -> np.ndarray:
+        return np.clip(self.originals[self.sources[rows]] + self.changes[rows], 0, 1)
+
+
+class Detector:
+    """Override `features` to have a small network learn from them, or `fit` to do anything else."""
+
+    name: ClassVar[str] = ""
+    needs_attacks: ClassVar[bool] = True
+    # The least share that it keeps of the flag, for a detector whose worth the training attacks do not show.
+    least_weight: ClassVar[float] = 0.0
+
+    def view(self, training: Training) -> View | None:
+        """A changed copy of the images for the classifier to see too. One detector of a guard may ask for it."""
+        return None
+
+    def features(self, seen: Seen) -> KerasTensor | None:
+        """`(N, F)` values with no weights to learn. All detectors' features come from one pass over the rows."""
+        return None
+
+    def fit(self, training: Training, features: np.ndarray) -> Score:
+        """Return the function that gives `(N,)` differentiable scores, higher for more suspicious images."""
+        used = training.fooled | ~training.attacked
+        head = learning.small_network(features[used], training.fooled[used], training.rng)
+        return lambda seen: head(self.features(seen))
+
+    def own_threshold(self, clean_scores: np.ndarray) -> float:
+        """The threshold by the method's own rule, for `fpr=None`."""
+        raise NotImplementedError

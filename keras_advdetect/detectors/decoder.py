@@ -1,0 +1,84 @@
+"""A masked decoder on a classifier's frozen features, for a model that has no decoder of its own."""
+
+import math
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import KerasTensor, layers, ops
+
+from keras_advdetect import changes, frozen
+from keras_advdetect.classifier import Classifier, batched
+from keras_advdetect.detectors.learning import Dice, Tensor, initializer, minimize, standardizer
+from keras_advdetect.models.capsules import KeepClass
+from keras_advdetect.pixels import Pixels
+from keras_advdetect.progress import Verbose
+
+MAX_SIDE = 32  # larger images are drawn at this size and scaled up: their detail cannot be redrawn cheaply
+MAX_CODE = 1024  # values taken from each tap
+MAX_GROUPS = 16  # with more classes, several share a group
+GROUP_SIZE = 24
+
+
+def with_decoder(
+    classifier: Classifier, pixels: Pixels, originals: np.ndarray, rng: np.random.Generator, verbose: Verbose
+) -> Classifier:
+    """`classifier`, with a decoder fitted on the unit images `originals` if it has none."""
+    if classifier.decoder is not None:
+        return classifier
+    images = keras.Input(pixels.shape, name="network_images")
+    ends = frozen.live(classifier.network.input, classifier.network.output)(images)
+    code = ops.concatenate([_pooled(tap) for tap in ends.get("taps", [])[-2:]] + [ends["logits"]], 1)
+
+    height, width, channels = pixels.unit_shape
+    small = min(height, MAX_SIDE), min(width, MAX_SIDE)
+    encode, codes, targets = batched(images, [code, ends["logits"]]), [], []
+    for start in range(0, len(originals), 256):
+        part = originals[start : start + 256]
+        for unit in [part, changes.warped(part, rng)][: 1 + (small == (height, width))]:
+            codes.append(encode(pixels.from_unit(unit)))
+            targets.append(np.reshape(ops.image.resize(unit, small, antialias=True), (len(unit), -1)))
+    features, logits = map(np.concatenate, zip(*codes, strict=True))
+
+    groups = min(classifier.num_classes, MAX_GROUPS)
+    inputs = [keras.Input(code.shape[1:], name="decoder_code"), keras.Input((), dtype="int32", name="decoder_classes")]
+    x = layers.Dense(groups * GROUP_SIZE, kernel_initializer=initializer(rng, 0.3))(standardizer(features)(inputs[0]))
+    x = KeepClass()(layers.Reshape((groups, GROUP_SIZE))(x), ops.mod(inputs[1], groups))
+    x = layers.Dense(256, "relu", kernel_initializer=initializer(rng))(x)
+    drawn = layers.Dense(math.prod(small) * channels, "sigmoid", kernel_initializer=initializer(rng, 0.3))(x)
+    _fit(keras.Model(inputs, drawn), features, logits.argmax(1), np.concatenate(targets), rng, verbose)
+
+    x = layers.Reshape((*small, channels))(drawn)
+    x = x if small == (height, width) else layers.Resizing(height, width)(x)
+    decoder = keras.Model(inputs, pixels.from_unit_layers(x), name="decoder")
+    return Classifier.from_parts(keras.Model(images, {**ends, "code": code}, name="classifier"), decoder, pixels)
+
+
+def _fit(
+    model: keras.Model,
+    features: np.ndarray,
+    classes: np.ndarray,
+    targets: np.ndarray,
+    rng: np.random.Generator,
+    verbose: Verbose,
+) -> None:
+    tables = [tf.constant(table) for table in (features, classes.astype(np.int32), targets)]
+
+    def loss(dice: Dice) -> Tensor:
+        rows = dice.below(len(features), [64])
+        code, chosen, target = (tf.gather(table, rows) for table in tables)
+        return tf.reduce_mean(tf.reduce_sum(tf.square(model([code, chosen]) - target), 1))
+
+    steps = int(np.clip(len(features) // 4, 100, 1500))
+    minimize(loss, model.trainable_weights, steps, rng, weight_decay=0.1, label="Fitting the decoder", verbose=verbose)
+
+
+def _pooled(tap: KerasTensor) -> KerasTensor:
+    """`tap` as a vector, averaged over blocks until it is short."""
+    if len(tap.shape) == 4:
+        cells = max(1, math.isqrt(MAX_CODE // tap.shape[3]))
+        block = tuple(-(-side // cells) for side in tap.shape[1:3])
+        tap = layers.AveragePooling2D(block, padding="same")(tap) if max(block) > 1 else tap
+    elif math.prod(tap.shape[1:]) > MAX_CODE and len(tap.shape) > 2:
+        tap = ops.mean(tap, tuple(range(1, len(tap.shape) - 1)))
+    return layers.Flatten()(tap)

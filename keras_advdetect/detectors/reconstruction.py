@@ -1,0 +1,22 @@
+"""DARCCC (Frosst, Sabour and Hinton, 2018)."""
+
+import numpy as np
+
+from keras_advdetect.detectors.base import Detector, Score, Training
+
+
+class Reconstruction(Detector):
+    """The distance from an image to its reconstruction from the predicted class.
+
+    It uses the model's own decoder where there is one, and otherwise a masked decoder on its frozen features.
+    With `fpr=None`, the threshold is the 95th percentile of the clean distances.
+    """
+
+    name = "reconstruction"
+    needs_attacks = False
+
+    def fit(self, training: Training, features: np.ndarray) -> Score:
+        return lambda seen: seen.distance
+
+    def own_threshold(self, clean_scores: np.ndarray) -> float:
+        return float(np.percentile(clean_scores, 95))

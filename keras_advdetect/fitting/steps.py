@@ -1,0 +1,96 @@
+"""The three steps of fitting, in a row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_advdetect import calibration, data
+from keras_advdetect.attacks import Attack
+from keras_advdetect.classifier import Classifier, Labelled, read
+from keras_advdetect.detectors import Detector
+from keras_advdetect.fitting.assembly import Detectors, choose, fit_guard
+from keras_advdetect.fitting.examples import MAX_IMAGES, fitting_limit, generate_examples
+from keras_advdetect.guard import GuardedModel
+from keras_advdetect.progress import Verbose, progress
+
+MIN_IMAGES = 50  # to fit on
+CALIBRATION_SHARE = 0.35
+PLENTY = 40  # times the fewest calibration images: the rate then holds to about a sixth of itself
+
+
+def fit_detectors(
+    model: Any,
+    ds: Any,
+    *,
+    validation_data: Any = None,
+    fpr: float | None = 0.01,
+    detectors: Detectors = None,
+    attacks: Sequence[Attack] | None = None,
+    taps: Sequence[str] | None = None,
+    bounds: Any = None,
+    seed: int | None = None,
+    verbose: Verbose = "auto",
+) -> GuardedModel:
+    """Guard a Keras image classifier. `model` is not changed.
+
+    Args:
+        model: A trained classifier, or a `Classifier`.
+        ds: Clean images as the model takes them, with labels if there are any.
+        validation_data: Clean images to set the threshold on. By default, a part of `ds` is kept for that.
+        fpr: The share of clean images that may be flagged. None keeps a paper's own rule.
+        detectors: None for the default guard, `"fast"`, `"hardened"`, or a list of detectors.
+        attacks: The attacks to fit on. By default a mix, with budgets that suit the model.
+        taps: Names of the layers to watch. By default, the ends of the last four stages.
+        bounds: The pixel range `(low, high)`. By default the images tell.
+        seed: Repeats the result.
+        verbose: Whether to show progress.
+    """
+    chosen = choose(detectors)
+    if fpr is None and (len(chosen) > 1 or type(chosen[0]).own_threshold is Detector.own_threshold):
+        raise ValueError("fpr=None needs a method with a rule of its own: [Observers()] or [Reconstruction()] alone.")
+    attacks = [attacks] if isinstance(attacks, Attack) else attacks
+    if not all(isinstance(attack, Attack) for attack in attacks or ()):
+        raise TypeError(f"`attacks` must hold attacks, such as `kad.attacks.PGD()`. Received: {attacks!r}")
+    if not any(detector.needs_attacks for detector in chosen):
+        attacks = attacks or []
+    seeds = np.random.default_rng(seed).integers(2**30, size=3).tolist()
+    with progress("Reading the model and the data", None, verbose):
+        classifier = Classifier(model, bounds=bounds, taps=taps)
+        fitting, held_out = split(classifier, ds, validation_data, fpr, seeds[0])
+
+    examples = generate_examples(classifier, fitting, attacks=attacks, seed=seeds[1], verbose=verbose)
+    guard = fit_guard(classifier, examples, detectors=chosen, seed=seeds[2], verbose=verbose)
+    with progress("Calibrating", None, verbose):
+        return (
+            guard.calibrate_by(chosen[0].own_threshold, held_out, None)
+            if fpr is None
+            else guard.calibrate(held_out, fpr)
+        )
+
+
+def split(
+    classifier: Classifier, ds: Any, validation_data: Any, fpr: float | None, seed: int
+) -> tuple[Labelled, Labelled]:
+    """The images to fit on and those to calibrate on. None is in both."""
+    needed = calibration.images_needed(0.05 if fpr is None else fpr)
+    wanted = max(PLENTY * needed, 4_000)
+    if validation_data is None:
+        clean = read(classifier, ds, MAX_IMAGES + wanted, seed)
+        spare = len(clean) - fitting_limit(clean.images[0].size)
+        count = max(round(CALIBRATION_SHARE * len(clean)), needed, spare)
+        fitting, held_out = clean[count:], clean[:count]
+        problem = f"`ds` needs at least {needed + MIN_IMAGES} distinct images. Received: {len(clean)}"
+    else:
+        fitting = read(classifier, ds, MAX_IMAGES, seed)
+        fitting = fitting[np.arange(min(len(fitting), fitting_limit(fitting.images[0].size)))]  # frees the rest
+        options = {"pixels": fitting.pixels, "class_names": fitting.class_names}
+        held_out = read(classifier, validation_data, wanted, seed, split="test", **options)  # type: ignore[arg-type]
+        held_out = held_out[~np.isin(data.fingerprints(held_out.images), data.fingerprints(fitting.images))]
+        problem = (
+            f"`ds` needs {MIN_IMAGES} distinct images, and `validation_data` {needed} others. "
+            f"Received: {len(fitting)} and {len(held_out)}"
+        )
+    if len(held_out) < needed or len(fitting) < MIN_IMAGES:
+        raise ValueError(f"Too few images for fpr={fpr}: {problem}")
+    return fitting, held_out

@@ -1,0 +1,6 @@
+"""The guard: a classifier and its detectors as one Keras graph."""
+
+from keras_advdetect.guard.card import FORMAT_VERSION, Card
+from keras_advdetect.guard.model import OUTPUTS, GuardedModel, load
+
+__all__ = ["FORMAT_VERSION", "OUTPUTS", "Card", "GuardedModel", "load"]

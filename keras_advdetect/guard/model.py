@@ -1,0 +1,127 @@
+"""The guarded model."""
+
+import dataclasses
+import json
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import KerasTensor
+
+from keras_advdetect import calibration, data, frozen
+from keras_advdetect.classifier import Classifier, Labelled, batched, familiar, read
+from keras_advdetect.classifier.snapshot import unloadable
+from keras_advdetect.files import PathLike, replacing
+from keras_advdetect.guard.card import FORMAT_VERSION, Card
+
+Tensor = Any
+
+OUTPUTS = ("class_id", "is_adversarial", "reconstruction_error")  # what a service may tell anyone
+
+
+@keras.saving.register_keras_serializable("keras_advdetect")
+class GuardedModel(keras.Model):
+    """A classifier with its detectors. `fit_detectors` makes one.
+
+    Calling it, or `predict`, gives `class_id`, `is_adversarial`, `reconstruction_error`, `score` and
+    `probabilities`, with one row for each image.
+    """
+
+    card: Card
+    _classifier: Classifier | None = None
+
+    @property
+    def classifier(self) -> Classifier:
+        """The classifier inside, with the decoder and the score, as attacks need it."""
+        if self._classifier is None:
+            network, decoder = self.get_layer("classifier"), self.get_layer("decoder")
+            self._classifier = Classifier.from_parts(network, decoder, self.card.pixels)
+            self._classifier.judge = frozen.freeze(self.input, [self.get_layer("logits").output, self.output["score"]])
+        return self._classifier
+
+    @property
+    def detector_scores(self) -> KerasTensor:
+        """The symbolic `(N, detectors)` parts that add up to the score, before the threshold is taken off."""
+        return self.get_layer("evidence").output
+
+    def inspect(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        """As `predict`, with `logits` and `detector_scores` too."""
+        compiled = self.classifier.compiled
+        if "inspect" not in compiled:
+            inner = {"logits": self.get_layer("logits").output, "detector_scores": self.detector_scores}
+            compiled["inspect"] = batched(self.input, {**self.output, **inner})
+        return compiled["inspect"](self.classifier.conform(images))
+
+    def reconstruct(self, images: Tensor, classes: Tensor) -> Tensor:
+        """Redraw each image from the features of the given class."""
+        code = self.get_layer("classifier")(keras.ops.cast(images, "float32"))["code"]
+        return self.get_layer("decoder")([code, keras.ops.cast(classes, "int32")])
+
+    def read(self, ds: Any, limit: int, seed: int = 0, split: str = "test") -> Labelled:
+        """Up to `limit` images of `ds`, read as they were in fitting, less any that the detectors learned from."""
+        card = self.card
+        limits = limit + len(card.fitted_on)
+        clean = read(self.classifier, ds, limits, seed, split=split, pixels=card.pixels, class_names=card.class_names)
+        fresh = ~np.isin(data.fingerprints(clean.images), np.array(card.fitted_on, np.uint64))
+        if not fresh.any():
+            raise ValueError("The guard was fitted on every one of these images. Give it images that it has not seen.")
+        return (clean if fresh.all() else clean[fresh])[:limit]
+
+    def calibrate(self, ds: Any, fpr: float = 0.01) -> "GuardedModel":
+        """Move the threshold so that at most `fpr` of clean images like those of `ds` are flagged."""
+        clean = self.read(ds, max(20_000, 20 * calibration.images_needed(fpr)))
+        return self.calibrate_by(lambda scores: calibration.threshold(scores, fpr), clean, fpr)
+
+    def calibrate_by(self, rule: Callable[[np.ndarray], float], clean: Labelled, fpr: float | None) -> "GuardedModel":
+        """Set the threshold to what `rule` makes of the clean scores."""
+        sets, memorised = [clean.images], fpr is not None and familiar.memorised(self.classifier, clean)
+        if memorised:
+            sets.append(familiar.warped(clean, np.random.default_rng(0)))
+        threshold = max(rule(self.inspect(images)["detector_scores"].sum(1)) for images in sets)
+        if not np.isfinite(threshold):
+            raise ValueError("The guard's scores on these images are not finite, so no threshold can be set.")
+        # The last bits of a score differ between batches and exports. Keep the image at the threshold below it.
+        self.get_layer("verdict").threshold.assign(threshold + 1e-5 * abs(threshold))
+        self.card = dataclasses.replace(self.card, fpr=fpr, calibration_images=len(clean), memorised=memorised)
+        self._classifier = None  # its compiled attacks hold the old threshold
+        return self
+
+    def save(self, filepath: PathLike, overwrite: bool = True, **kwargs: Any) -> None:
+        """Write one `.keras` file, whole or not at all."""
+        if Path(filepath).suffix != ".keras":
+            raise ValueError(f"A guard is saved as a .keras file. For TF Serving, use `export`. Received: {filepath}")
+        if problems := unloadable(self):
+            raise ValueError(f"This guard could not be loaded again: {'; '.join(problems)}. Mend that, and fit again.")
+        if not overwrite and Path(filepath).exists():
+            raise FileExistsError(f"{filepath} exists.")
+        with replacing(filepath) as partial:
+            super().save(partial, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        # As text, which Keras neither walks nor rewrites.
+        return {**super().get_config(), "format_version": FORMAT_VERSION, "card": json.dumps(self.card.to_dict())}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "GuardedModel":
+        config = dict(config)
+        if (version := config.pop("format_version")) > FORMAT_VERSION:
+            raise ValueError(
+                f"This guard has format version {version}, and this keras-advdetect reads up to {FORMAT_VERSION}. "
+                "It was saved by a newer release: upgrade keras-advdetect."
+            )
+        card = Card.from_dict(json.loads(config.pop("card")))
+        guard = super().from_config(config, custom_objects)
+        guard.card = card
+        return guard
+
+
+def load(path: PathLike) -> keras.Model:
+    """A classifier or a guard from a `.keras` or `.h5` file, in safe mode."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"{path} is not a file. Expected a model saved as .keras or .h5.")
+    if Path(path).suffix == ".keras" and not zipfile.is_zipfile(path):
+        raise ValueError(f"{path} is not a whole .keras file.")
+    return keras.saving.load_model(path, compile=False)
