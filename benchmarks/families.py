@@ -77,15 +77,21 @@ def families(peers: Peers, linf: float, l2: float) -> dict[str, Family]:
         "PGD, small budget": Family(fb(a.LinfPGD(steps=10, rel_stepsize=0.25), linf / (2 if linf > 0.1 else 4)), True),
         "PGD L2": Family(fb(a.L2PGD(steps=15, rel_stepsize=0.15), l2), True),
         "DeepFool": Family(fb(a.L2DeepFoolAttack(steps=50 if linf > 0.1 else 12, candidates=3)), True),
-        "Sparse L1 descent": Family(fb(a.SparseL1DescentAttack(steps=15, rel_stepsize=0.3, quantile=0.99), 12 + 4 * l2), True),
-        "Carlini-Wagner, confidence 5": Family(fb(a.L2CarliniWagnerAttack(2, 30, 0.5 * linf, 5, 2 * l2)), False),
+        "Sparse L1 descent": Family(
+            fb(a.SparseL1DescentAttack(steps=15, rel_stepsize=0.3, quantile=0.99), 12 + 4 * l2), True
+        ),
+        "Carlini-Wagner, confidence 5": Family(fb(a.L2CarliniWagnerAttack(2, 30, 0.5 * linf, 5, 2 * l2)), True),
         "DDN": Family(fb(a.DDNAttack(init_epsilon=l2, steps=30, gamma=0.1)), False),
         "Square": Family(art(evasion.SquareAttack, eps=linf, max_iter=200, **quiet), False, share=0.6),
         "Salt and pepper": Family(fb(a.SaltAndPepperNoiseAttack(steps=40)), False, share=0.6),
-        "Targeted Adam PGD": Family(fb(a.LinfAdamPGD(steps=20, rel_stepsize=0.125), 0.75 * linf, targeted=True), True, True),
+        "Targeted Adam PGD": Family(
+            fb(a.LinfAdamPGD(steps=20, rel_stepsize=0.125), 0.75 * linf, targeted=True), True, True
+        ),
         "Auto conjugate gradient": Family(
             art(evasion.AutoConjugateGradient, eps=0.6 * linf, eps_step=linf, max_iter=10, nb_random_init=1, **quiet),
-            False, True, 0.6,
+            False,
+            True,
+            0.6,
         ),
         "Elastic net": Family(fb(a.EADAttack(1, 40, 0.02, 1, l2 * l2 / 2 + 0.2, 0.01)), False, True),
         "FMN L0": Family(fb(a.L0FMNAttack(steps=40)), False, True),
@@ -93,7 +99,7 @@ def families(peers: Peers, linf: float, l2: float) -> dict[str, Family]:
         "HopSkipJump": Family(
             art(evasion.HopSkipJump, max_iter=8, max_eval=200, init_eval=50, **quiet), False, True, 0.2
         ),
-    }  # fmt: skip
+    }
 
 
 def averaged(peers: Peers, epsilon: float, mirror: bool) -> Family:

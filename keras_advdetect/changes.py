@@ -68,11 +68,11 @@ def everyday(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Each image under one ordinary change, at a strength up to a little past the usual one."""
     changed = np.empty_like(images)
     # Noise is the change most like an attack, so it gets the largest share.
-    choices = [*ORDINARY.values(), noise, uniform_noise, jpeg]
-    groups = np.array_split(rng.permutation(len(images)), 4 * len(choices))
+    choices = [*ORDINARY.values(), *[noise] * 4, *[uniform_noise] * 2, jpeg, brightness, brightness]
+    groups = np.array_split(rng.permutation(len(images)), 6 * len(choices))
     for index, rows in enumerate(filter(len, groups)):
-        result = apply(choices[index % len(choices)], images[rows], rng, rng.uniform(0.2, 1.4))
-        changed[rows] = to_8_bits(result) if rng.random() < 0.5 else result
+        result = apply(choices[index % len(choices)], images[rows], rng, rng.choice([1, rng.uniform(0.2, 1.3)]))
+        changed[rows] = to_8_bits(result) if rng.random() < 0.75 else result
     return changed
 
 

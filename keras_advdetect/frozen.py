@@ -5,6 +5,7 @@ norms fold into the convolution beside them, which saves a trip through memory i
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -22,11 +23,15 @@ Padding = tuple[tuple[int, int], tuple[int, int]]
 MAX_CONSTANT_BYTES = 800 << 20
 
 
-def freeze(inputs: Any, outputs: Any) -> Callable[[Any], Any]:
-    """A function from `inputs` to `outputs`, to be called inside `tf.function`. It reads the weights when traced."""
+def freeze(inputs: Any, outputs: Any, gradients: bool = True) -> Callable[[Any], Any]:
+    """A function from `inputs` to `outputs`, to be called inside `tf.function`. It reads the weights when traced.
+
+    Without `gradients` it has no backward kernels of its own, which an export would store.
+    """
     if not fits(inputs, outputs):
         return live(inputs, outputs)
-    return lambda values: keras.tree.map_structure(_compute, graph.replay(inputs, outputs, values, _step))
+    step = functools.partial(_step, gradients)
+    return lambda values: keras.tree.map_structure(_compute, graph.replay(inputs, outputs, values, step))
 
 
 def live(inputs: Any, outputs: Any) -> Callable[[Any], Any]:
@@ -50,19 +55,23 @@ class _Pending:
     kernel: np.ndarray | None = None
     bias: Any = 0.0
     stride: int = 1
+    gradients: bool = True
     result: Tensor = None
 
 
-def _step(operation: Any, *args: Any, **kwargs: Any) -> Any:
+def _step(gradients: bool, operation: Any, *args: Any, **kwargs: Any) -> Any:
     kind, x = type(operation), args[0] if args else None
     if ends := graph.ends(operation):
-        return graph.replay(*ends, x, _step)
+        return graph.replay(*ends, x, functools.partial(_step, gradients))
     if getattr(operation, "data_format", None) == "channels_last":
         if kind is keras.layers.ZeroPadding2D:
             return _Pending(_compute(x), operation.padding)
         if kind is keras.layers.Conv2D and (pending := _convolution(operation, x)):
+            pending.gradients = gradients
             linear = operation.activation is keras.activations.linear
             return pending if linear else operation.activation(_compute(pending))
+        if kind is keras.layers.Conv2D and operation.groups > 1:
+            return _grouped(operation, _compute(x))
     foldable = isinstance(x, _Pending) and x.kernel is not None
     if kind is keras.layers.BatchNormalization and foldable and operation.axis in (-1, 3):
         return _fold(operation, x)
@@ -88,15 +97,29 @@ def _convolution(layer: keras.layers.Conv2D, x: Any) -> _Pending | None:
     return _Pending(source, padding, _value(layer.kernel), _value(layer.bias) if layer.use_bias else 0.0, stride)
 
 
+def _grouped(layer: keras.layers.Conv2D, x: Tensor) -> Tensor:
+    """A grouped convolution without XLA, which Keras uses for it and TF Serving lacks."""
+    kernel, options = _value(layer.kernel), ((1, *layer.strides, 1), layer.padding.upper())
+    if kernel.shape[2] == 1:
+        kernel = kernel.reshape(*kernel.shape[:2], layer.groups, -1)
+        x = tf.nn.depthwise_conv2d(x, kernel, *options, dilations=layer.dilation_rate)
+    else:
+        pairs = zip(tf.split(x, layer.groups, 3), np.split(kernel, layer.groups, 3), strict=True)
+        x = tf.concat([tf.nn.conv2d(*pair, *options, dilations=layer.dilation_rate) for pair in pairs], 3)
+    return layer.activation(x + _value(layer.bias) if layer.use_bias else x)
+
+
 def _fold(norm: keras.layers.BatchNormalization, x: _Pending) -> _Pending:
     scale = (_value(norm.gamma) if norm.scale else 1) / np.sqrt(_value(norm.moving_variance) + norm.epsilon)
     bias = (x.bias - _value(norm.moving_mean)) * scale + (_value(norm.beta) if norm.center else 0)
-    return _Pending(x.source, x.padding, x.kernel * scale, bias, x.stride)
+    return dataclasses.replace(x, kernel=x.kernel * scale, bias=bias, result=None)
 
 
 def _value(weight: Any) -> np.ndarray:
+    """A raw read, since a plain one ties the variable to the graph being traced, and an export would store it too."""
     with tf.init_scope():
-        return np.asarray(weight.numpy())
+        variable = getattr(weight.value, "values", [weight.value])[0]  # any replica's
+        return np.asarray(tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype))
 
 
 def _compute(x: Any) -> Any:
@@ -117,12 +140,11 @@ def _convolve(pending: _Pending) -> Tensor:
     # TensorFlow's backward kernel lays its weights out anew on each call, and is slow on few channels.
     backward = _backward_as_forward if stride == 1 or kernel.shape[2] <= 4 else _backward_strided
 
-    @tf.custom_gradient
     def convolve(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         result = tf.nn.bias_add(_conv2d(x, kernel, stride, padding), bias)
         return result, lambda gradient: backward(gradient, kernel, stride, padding, x.shape)
 
-    return convolve(pending.source)
+    return tf.custom_gradient(convolve)(pending.source) if pending.gradients else convolve(pending.source)[0]
 
 
 def _conv2d(x: Tensor, kernel: np.ndarray, stride: int, padding: Any) -> Tensor:

@@ -73,6 +73,10 @@ class Pixels:
         return (*self.shape, 1)[:3]
 
     @property
+    def takes_pictures(self) -> bool:
+        return self.unit_shape[2] in (1, 3)
+
+    @property
     def low(self) -> np.ndarray:
         return np.array(self.bounds[0], np.float32)
 
@@ -100,7 +104,7 @@ class Pixels:
     def resize(self, picture: Tensor) -> Tensor:
         """An 8-bit RGB picture `(H, W, 3)` at the model's size, and grey if the model is."""
         height, width, channels = self.unit_shape
-        if channels not in (1, 3):
+        if not self.takes_pictures:
             raise ValueError(f"Picture files suit models with 1 or 3 channels. This one takes {self.shape}.")
         picture = tf.image.resize(picture, (height, width), antialias=True)
         return tf.saturate_cast(tf.round(picture if channels == 3 else tf.image.rgb_to_grayscale(picture)), tf.uint8)

@@ -36,8 +36,11 @@ class Victim:
         logits, redrawn = self.classifier.logits_and_reconstruction(self.from_unit(images), classes)
         return logits, tf.reduce_sum(tf.square(self.to_unit(redrawn) - images), norms.AXES)
 
-    def logits_and_score(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits, and the guard's score, which is above zero where it flags."""
+    def features(self, images: Tensor) -> list[Tensor]:
+        return self.classifier.features(self.from_unit(images))
+
+    def judged(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, the guard's score, which is above zero where it flags, and its reconstruction error."""
         assert self.classifier.judge is not None
         return self.classifier.judge(self.from_unit(images))
 
@@ -60,6 +63,9 @@ class Attack(abc.ABC):
     # These reach the graph as tensors, so new values need no new trace: amounts in the state, counts as arguments.
     AMOUNTS: ClassVar[tuple[str, ...]] = ("epsilon", "step_size", "confidence", "weight")
     COUNTS: ClassVar[tuple[str, ...]] = ("steps", "queries")
+    IMAGES: ClassVar[
+        tuple[str, ...]
+    ] = ()  # fields with one more image for each, which reach the state as `origin` does
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -108,6 +114,7 @@ class Attack(abc.ABC):
             pixels = dataclasses.replace(pixels, bounds=((0,), (255,)))
         attack = dataclasses.replace(self, quantize=True) if whole or "int" in pixels.dtype else self
         rows = {"origin": inputs, "labels": self._labels(classifier, inputs, labels)}
+        rows |= {name: classifier.conform(getattr(self, name)) for name in self.IMAGES}
         for name, amount in self.amounts().items():
             if np.ndim(amount) and len(amount) != len(inputs):
                 raise ValueError(f"`{name}` has {len(amount)} values, for {len(inputs)} images.")
@@ -150,7 +157,9 @@ class Attack(abc.ABC):
 
     def _compiled(self, classifier: Classifier, pixels: Pixels) -> Callable[..., Any]:
         strategy = tf.distribute.get_strategy()
-        design = [item for item in vars(self).items() if item[0] not in (*self.AMOUNTS, *self.COUNTS, "seed")]
+        design = [
+            item for item in vars(self).items() if item[0] not in (*self.AMOUNTS, *self.COUNTS, *self.IMAGES, "seed")
+        ]
         key = (type(self), *design, pixels.shape, len(pixels.low), strategy)
         if key in classifier.compiled:
             return classifier.compiled[key]
@@ -164,7 +173,7 @@ class Attack(abc.ABC):
                 images = unit * (high - low) + low
                 return images[..., 0] if grey else images
 
-            state = {**state, "origin": norms.clip(to_unit(state["origin"]))}
+            state = state | {name: norms.clip(to_unit(state[name])) for name in ("origin", *self.IMAGES)}
             if self.quantize:
                 state = self._on_the_grid(state)
             attacked = self.traced(**counts).perturb(Victim(classifier, from_unit, to_unit), state, seed)
@@ -182,7 +191,8 @@ class Attack(abc.ABC):
             return strategy.gather(strategy.run(shard, args), axis=0)
 
         state = {name: tf.TensorSpec([None]) for name in self.amounts()}
-        state |= {"origin": tf.TensorSpec((None, *pixels.shape)), "labels": tf.TensorSpec([None], tf.int32)}
+        state |= {name: tf.TensorSpec((None, *pixels.shape)) for name in ("origin", *self.IMAGES)}
+        state["labels"] = tf.TensorSpec([None], tf.int32)
         counts = {name: tf.TensorSpec([], tf.int32) for name in vars(self) if name in self.COUNTS}
         signature = [state, counts, tf.TensorSpec([channels]), tf.TensorSpec([channels]), tf.TensorSpec([2], tf.int32)]
         classifier.compiled[key] = tf.function(spread, autograph=False).get_concrete_function(*signature)

@@ -52,6 +52,10 @@ class DeepFool(Attack):
         images = iterate(step, {**state, **self._first_step(victim, state)}, self.steps - 1)["images"]
         return norms.to_8_bits(images) if self.quantize else images
 
+    def ease(self, images: Tensor) -> Tensor:
+        """How readily each pixel moves."""
+        return 1.0
+
     def _first_step(self, victim: Victim, state: State) -> State:
         origin, labels = state["origin"], state["labels"]
         if self.targeted:
@@ -80,13 +84,15 @@ class DeepFool(Attack):
     ) -> tuple[Tensor, Tensor]:
         """The images just past the linearised boundary, and the distance to it."""
         gradient = norms.free(tf.where(tf.math.is_finite(gradient), gradient, 0.0), images)
+        ease = self.ease(images)
+        gradient *= ease
         slope = norms.size(gradient, 2 if self.norm == 2 else 1)
         # The model bends away from its tangent, so aim further each time, rather than creep up on the boundary.
         gap = (state["confidence"] - lead) * (1 + self.overshoot) + 2 * SAFETY * 2 ** tf.minimum(
             tf.cast(index, tf.float32), 8
         )
         distance = tf.math.divide_no_nan(gap, slope)
-        change = norms.steepest(gradient, distance, self.norm)
+        change = ease * norms.steepest(gradient, distance, self.norm)
         push = self.overshoot * (images - state["origin"])
         return norms.clip(images + change + push), tf.where(slope > 0, distance, math.inf)
 

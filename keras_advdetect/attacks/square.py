@@ -33,27 +33,28 @@ class Square(BudgetedAttack):
     early_stop: bool = False
     confidence: Amount = 0.0
 
-    def objective(self, victim: Victim, images: Tensor, state: State) -> Tensor:
-        return self.margin(victim.logits(images), state["labels"])
+    def objective(self, victim: Victim, images: Tensor, state: State) -> tuple[Tensor, Tensor]:
+        """What to raise, and whether the attack has succeeded."""
+        margin = self.margin(victim.logits(images), state["labels"])
+        return margin, margin > state["confidence"] + SAFETY
+
+    def first_gain(self, victim: Victim, state: State) -> Tensor:
+        """What the first proposal has to beat."""
+        return tf.fill(tf.shape(state["labels"]), -math.inf)
 
     def perturb(self, victim: Victim, state: State, seed: Tensor) -> Tensor:
         def step(state: State, index: Tensor) -> State:
             propose = self._repaint if self.norm == math.inf else self._move_mass
             change = propose(state, index, tf.stack([seed[0], index]))
             images = self.submitted(norms.clip(state["origin"] + change), state)
-            margin = self.objective(victim, images, state)
-            better = margin > state["margin"]
+            gain, succeeded = self.objective(victim, images, state)
             return {
-                "change": select(better, change, state["change"]),
-                "margin": tf.maximum(margin, state["margin"]),
-                **({"done": margin > state["confidence"] + SAFETY} if self.early_stop else {}),
+                "change": select((gain > state["gain"]) | (succeeded & self.early_stop), change, state["change"]),
+                "gain": tf.maximum(gain, state["gain"]),
+                **({"done": succeeded} if self.early_stop else {}),
             }
 
-        state = {
-            **state,
-            "change": tf.zeros_like(state["origin"]),
-            "margin": tf.fill(tf.shape(state["labels"]), -math.inf),
-        }
+        state = {**state, "change": tf.zeros_like(state["origin"]), "gain": self.first_gain(victim, state)}
         if self.early_stop:
             state["done"] = tf.zeros_like(state["labels"], tf.bool)
         return self.submitted(norms.clip(state["origin"] + iterate(step, state, self.queries)["change"]), state)

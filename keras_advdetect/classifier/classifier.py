@@ -12,8 +12,8 @@ from keras import KerasTensor
 
 from keras_advdetect import frozen, graph
 from keras_advdetect.classifier import outputs
-from keras_advdetect.classifier.batches import batched
 from keras_advdetect.classifier import taps as tapping
+from keras_advdetect.classifier.batches import batched
 from keras_advdetect.classifier.snapshot import Snapshot
 from keras_advdetect.pixels import Bounds, Pixels, as_bounds, guess_bounds
 
@@ -31,7 +31,7 @@ class Classifier:
     Attributes:
         network: Maps images to `{"logits": ..., "taps": [...]}`, and `"code"` if there is a decoder.
         decoder: The model's own decoder, from `[code, classes]` to images, or None.
-        judge: For the classifier inside a guard, a graph from images to their logits and the guard's score.
+        judge: For the classifier inside a guard, a graph from images to the logits, the score and the error.
     """
 
     judge: Callable[[Tensor], Any] | None = None
@@ -84,6 +84,10 @@ class Classifier:
         """The logits of float32 images, for use inside `tf.function`."""
         return self._freeze(self._images, self.network.output["logits"])(images)
 
+    def features(self, images: Tensor) -> list[Tensor]:
+        """As `logits`, with the taps before them."""
+        return self._freeze(self._images, [*self.network.output.get("taps", ()), self.network.output["logits"]])(images)
+
     def logits_and_reconstruction(self, images: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
         """As `logits`, with each image redrawn from the given class in the same pass."""
         assert self.decoder is not None
@@ -120,7 +124,9 @@ class Classifier:
         # Blank, faint and bright images: only probabilities stay within [0, 1] on all of them.
         probes = np.random.default_rng(0).random((3, *(side or 64 for side in shape)), np.float32)
         probes = (probes.T * np.float32([0, 1, 255])).T.astype(self.dtype if self.dtype == "uint8" else "float32")
-        expected = _only_output(model(keras.tree.pack_sequence_as(_structure(model), [tf.constant(probes)])))
+        expected = _only_output(
+            model(keras.tree.pack_sequence_as(_structure(model), [tf.constant(probes)]), training=False)
+        )
         probes = probes.astype(np.float32)
         for trace in (True, False):  # a `call` can branch on what a symbolic tensor hides, so check the traced copy
             snapshot, self._images = Snapshot(trace), keras.Input(shape, dtype="float32", name="network_images")

@@ -105,21 +105,24 @@ def _best_scaling(classifier: Classifier, pictures: np.ndarray, labels: np.ndarr
 
 
 def _check_accuracy(classifier: Classifier, probe: Labelled) -> None:
-    """Stop if the classifier is near chance, and name the likely cause."""
+    """Stop if the classifier is near chance, or far better on another scale, and name the likely cause."""
     answers, count = classifier.predict(probe.images).argmax(1), classifier.num_classes
     accuracy = float(np.mean(answers == probe.labels))
     # What the same answers would score if they had nothing to do with the images.
     chance = np.bincount(answers, minlength=count) @ np.bincount(probe.labels, minlength=count) / len(probe) ** 2
-    if accuracy > min(chance + 0.15 * (1 - chance), 0.9) or len(probe) < 20:
+    skill = (accuracy - chance) / max(1 - chance, 1e-6)
+    if skill > 0.5 or accuracy > 0.9 or len(probe) < 20:
         return
-    enough, pictures = chance + 0.4 * (1 - chance), probe.pixels.to_pictures(probe.images)
+    pictures = probe.pixels.to_pictures(probe.images)
     scalings = usual_scalings(probe.pixels.shape, classifier.dtype)
     scores = [_accuracy(classifier, each.from_pictures(pictures), probe.labels) for each in scalings]
     best, groups = scalings[int(np.argmax(scores))], np.unique(probe.labels)
     relabelled = sum(np.bincount(answers[probe.labels == label]).max() for label in groups) / len(probe)
-    if max(scores) > enough:
+    if max(scores) > accuracy + 0.3 * (1 - chance):
         cause = "channel order" if best.bounds == probe.pixels.bounds else "pixel range"
         cause = f"The likely cause is the {cause}: it gets {max(scores):.0%} right with images in {best}."
+    elif skill > 0.15:
+        return  # a weak classifier, rather than a mistake
     elif relabelled - np.bincount(answers).max() / len(probe) > 0.3 and len(probe) > 3 * len(groups):
         cause = "The likely cause is the label order: its answers follow the labels, under other numbers."
     else:

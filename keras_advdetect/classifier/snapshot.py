@@ -33,7 +33,8 @@ class Snapshot:
         reusable = len(keras.tree.flatten(args)) == 1 and not any(map(_symbolic, keras.tree.flatten(kwargs)))
         if reusable and key in self._results:
             return self._results[key][0]
-        if "training" in kwargs:
+        # Augmentation layers take it that they are training unless they are told otherwise.
+        if "training" in kwargs or "training" in inspect.signature(operation.call).parameters:
             kwargs["training"] = False
         self._path.append(operation.name)
         try:
@@ -63,8 +64,6 @@ class Snapshot:
         composite = isinstance(operation, keras.Layer) and len(graph.sublayers(operation)) > 1
         if not (self.trace and composite and not type(operation).__module__.startswith("keras.src.layers")):
             return None
-        if "training" in inspect.signature(operation.call).parameters:
-            kwargs = {**kwargs, "training": False}
         try:
             result = self.through(operation.call, *args, **kwargs)
         except Exception:  # a `call` may do anything, and what cannot be traced is kept whole

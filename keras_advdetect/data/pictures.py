@@ -1,9 +1,9 @@
 """Picture files, as people have them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -50,6 +50,14 @@ def read(file: PathLike | BinaryIO) -> np.ndarray:
         raise ValueError(f"the file is not a picture in one of the formats {', '.join(FORMATS)}") from None
     except Exception as error:  # Pillow's decoders raise many kinds
         raise ValueError(f"the picture cannot be read: {error}") from error
+
+
+def load(file: PathLike, resize: Callable[[np.ndarray], Any]) -> np.ndarray:
+    """A picture at a model's size. An error names the file."""
+    try:
+        return np.asarray(resize(read(file)))
+    except ValueError as error:
+        raise ValueError(f"{file}: {error}") from None
 
 
 def _raise(error: OSError) -> None:

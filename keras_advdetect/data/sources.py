@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_advdetect.data import pictures
+from keras_advdetect.data import pictures, records
 from keras_advdetect.data.labels import as_labels
 from keras_advdetect.files import PathLike
 
@@ -35,6 +35,20 @@ class Folder:
 
     path: PathLike
     class_names: Sequence[str] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Records:
+    """Serialized `tf.Example`s, from a function that can give them again and again."""
+
+    read: Callable[[], Iterable[bytes]]
+    class_names: Sequence[str] | None = None
+
+    @classmethod
+    def in_files(cls, pattern: str, class_names: Sequence[str] | None = None) -> "Records":
+        if not (files := sorted(tf.io.gfile.glob(pattern))):
+            raise FileNotFoundError(f"No file matches {pattern}.")
+        return cls(lambda: records.stream(files), class_names)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +90,10 @@ def open_source(
         return ds
     if isinstance(ds, str | os.PathLike) and Path(ds).is_dir():
         ds = Folder(ds)
+    if isinstance(ds, str | os.PathLike) and ".tfrecord" in Path(ds).name:
+        ds = Records.in_files(os.fspath(ds))
+    if isinstance(ds, Records):
+        return _records(ds, shape, resize)
     if isinstance(ds, Folder):
         return _folder(Path(ds.path), ds.class_names or class_names, resize, limit)
     if isinstance(ds, str | os.PathLike):
@@ -203,6 +221,17 @@ def _tfds(name: str, split: str, resize: Resize) -> Source:
     return dataclasses.replace(source, pictures=True, class_names=tuple(names) if names else None)
 
 
+def _records(ds: Records, shape: Sequence[int | None], resize: Resize) -> Source:
+    def batches() -> Iterator[Batch]:
+        rows = (records.parse(record, shape, resize) for record in ds.read())
+        while batch := list(itertools.islice(rows, 64)):
+            images, labels = zip(*batch, strict=True)
+            yield np.stack(images), None if None in labels else np.array(labels)
+
+    stored = next((images.dtype == np.uint8 for images, _ in batches()), False)
+    return Source(batches, pictures=stored, class_names=tuple(ds.class_names) if ds.class_names else None)
+
+
 def _folder(path: Path, class_names: Sequence[str] | None, resize: Resize, limit: int | None) -> Source:
     files = list(pictures.find(path))
     owners = [file.relative_to(path).parts[0] for file in files if file.parent != path]
@@ -218,16 +247,13 @@ def _folder(path: Path, class_names: Sequence[str] | None, resize: Resize, limit
     # Files are in order of class, so even steps cover the classes.
     chosen = np.unique(np.linspace(0, len(files) - 1, min(len(files), 2 * limit if limit else len(files))).astype(int))
 
-    def load(file: Path) -> np.ndarray:
-        try:
-            return np.asarray(resize(pictures.read(file)))
-        except ValueError as error:
-            raise ValueError(f"{file}: {error}") from None
-
     def batches() -> Iterator[Batch]:
         for start in range(0, len(chosen), 64):
             rows = chosen[start : start + 64]
-            yield np.stack([load(files[row]) for row in rows]), None if labels is None else labels[rows]
+            yield (
+                np.stack([pictures.load(files[row], resize) for row in rows]),
+                None if labels is None else labels[rows],
+            )
 
     return Source(batches, len(chosen), pictures=True, class_names=None if numbered or not owners else names)
 

@@ -6,6 +6,7 @@ from keras_advdetect.detectors.margin import Margin
 from keras_advdetect.detectors.observers import Observers
 from keras_advdetect.detectors.pixel_head import PixelHead
 from keras_advdetect.detectors.reconstruction import Reconstruction
+from keras_advdetect.detectors.robust_head import RobustHead
 from keras_advdetect.detectors.second_view import SecondView
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Observers",
     "PixelHead",
     "Reconstruction",
+    "RobustHead",
     "SecondView",
     "Seen",
     "Training",

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from keras import KerasTensor
@@ -13,6 +13,14 @@ from keras_advdetect.pixels import Pixels
 from keras_advdetect.progress import Verbose
 
 
+class Second(NamedTuple):
+    """What the classifier made of the second view, and the `(N, F)` notes that came with that view."""
+
+    logits: KerasTensor
+    taps: list[KerasTensor]
+    notes: KerasTensor
+
+
 @dataclasses.dataclass(frozen=True)
 class Seen:
     """What the guard knows of a batch, as symbolic tensors to use with Keras layers and `keras.ops`.
@@ -21,8 +29,7 @@ class Seen:
         images: `(N, H, W, C)` in [0, 1], whatever the classifier takes.
         classes: The classifier's answers.
         distance: Each image's L2 distance to its reconstruction.
-        second_logits: The logits of the second view, if a detector asked for one.
-        second_taps: Its taps.
+        second: The second view, if a detector asked for one.
     """
 
     images: KerasTensor
@@ -30,17 +37,18 @@ class Seen:
     taps: list[KerasTensor]
     classes: KerasTensor
     distance: KerasTensor
-    second_logits: KerasTensor | None = None
-    second_taps: list[KerasTensor] | None = None
+    second: Second | None = None
 
 
 Score = Callable[[Seen], KerasTensor]
-View = Callable[[KerasTensor], KerasTensor]
+View = Callable[[KerasTensor], tuple[KerasTensor, KerasTensor]]  # from images to other images, and notes on them
 
 
 @dataclasses.dataclass
 class Training:
     """The images to learn from. Each row is one of the `originals` plus a change, which may be none.
+
+    The originals come first, then the ordinary changes, then the attacks.
 
     Attributes:
         originals: Clean images in [0, 1].
@@ -76,6 +84,8 @@ class Detector:
     needs_attacks: ClassVar[bool] = True
     # The least share that it keeps of the flag, for a detector whose worth the training attacks do not show.
     least_weight: ClassVar[float] = 0.0
+    # Whether it must raise the flag with no help, because it is meant for an attacker who silences all the others.
+    stands_alone: ClassVar[bool] = False
 
     def view(self, training: Training) -> View | None:
         """A changed copy of the images for the classifier to see too. One detector of a guard may ask for it."""

@@ -70,7 +70,16 @@ def _fit(
         return tf.reduce_mean(tf.reduce_sum(tf.square(model([code, chosen]) - target), 1))
 
     steps = int(np.clip(len(features) // 4, 100, 1500))
-    minimize(loss, model.trainable_weights, steps, rng, weight_decay=0.1, label="Fitting the decoder", verbose=verbose)
+    minimize(
+        loss,
+        model.trainable_weights,
+        steps,
+        rng,
+        rate=2e-3,
+        weight_decay=0.1,
+        label="Fitting the decoder",
+        verbose=verbose,
+    )
 
 
 def _pooled(tap: KerasTensor) -> KerasTensor:

@@ -18,8 +18,8 @@ from keras_advdetect.detectors.learning import Dice, Tensor, initializer, logist
 CROP = 32
 PAIRS = 16
 FLOOR = 1 / 255
-OWN = 0.3  # the share of changes that stay on their own image
-MAX_STEPS = 3000
+OWN = 0.5  # the share of changes that stay on their own image
+MAX_STEPS = 2800
 LARGE = 64 * 64  # pixels. More of them give more evidence, and less time for each
 
 
@@ -42,43 +42,43 @@ class Unblock(keras.Layer):
 
 
 @keras.saving.register_keras_serializable("keras_advdetect")
-class Squash(keras.Layer):
-    """Each component and its size, flattened beyond a few deviations so that edges do not drown faint changes."""
+class Energy(keras.Layer):
+    """The logarithm of each component's energy, so that edges do not drown faint changes."""
 
     def call(self, components: Tensor) -> Tensor:
-        squashed = 3 * ops.softsign(0.5 * components)
-        return ops.concatenate([squashed, ops.abs(squashed) - 0.7], -1)
+        return ops.log1p(4 * components * components) - 1
 
 
 class Denoiser:
     """Call it on unit images of any size, for the estimated change and a score."""
 
-    def __init__(self, images: np.ndarray, rng: np.random.Generator, width: int = 48, depth: int = 2) -> None:
-        channels = images.shape[3]
-        basis, deviations, mean = _patch_components(images[: max(32, 2**18 // images[0].size)], rng)
+    def __init__(self, images: np.ndarray, rng: np.random.Generator, large: bool) -> None:
+        channels, width = images.shape[3], 24 if large else 48
+        basis, deviations, mean = _patch_components(images[: max(32, 2**20 // images[0].size)], rng)
         count = len(deviations)
 
         def convolution(filters: int, size: int, activation: Any = "relu", scale: float = 2.0) -> layers.Conv2D:
-            return layers.Conv2D(
-                filters, size, padding="same", activation=activation, kernel_initializer=initializer(rng, scale)
-            )
+            start = initializer(rng, scale)
+            return layers.Conv2D(filters, size, padding="same", activation=activation, kernel_initializer=start)
 
         self._last: tuple[Any, Any] = None, None
         self.border, self.unblock = Border(), Unblock()
         self.whiten = layers.Conv2D(count, 4, 2, trainable=False)
         self.whiten.build((None, None, None, channels))
         self.whiten.set_weights([(basis / deviations).reshape(4, 4, channels, count), -mean @ basis / deviations])
+        self.turn = convolution(count, 1, None, 1e-3)  # a learned correction to the components
         self.entry = convolution(width, 1)
-        self.body = [convolution(width, 3, scale=1.0) for _ in range(depth)]
+        self.context = convolution(width, 1 if large else 3, scale=1.0)
         self.gate = convolution(count, 1, "sigmoid", 0.1)
         self.gate.build((None, None, None, width))
         self.gate.bias.assign(np.clip(2 * np.log(2 * FLOOR / deviations), -4, 2))  # Wiener's filter, to start with
         self.unwhiten = layers.Conv2D(4 * channels, 3, padding="same", use_bias=False, trainable=False)
         self.unwhiten.build((None, None, None, count))
         self.unwhiten.set_weights([_overlap_add((basis * deviations).reshape(4, 4, channels, count))])
-        self.evidence = convolution(32, 1)
+        self.overview = layers.Dense(96, "silu", kernel_initializer=initializer(rng, 1.0))
+        self.advice = layers.Dense(width, kernel_initializer=initializer(rng, 0.1))
         self.verdict = [
-            layers.Dense(32, "relu", kernel_initializer=initializer(rng)),
+            layers.Dense(48, "silu", kernel_initializer=initializer(rng)),
             layers.Dense(1, kernel_initializer=initializer(rng, 1.0)),
         ]
 
@@ -87,7 +87,7 @@ class Denoiser:
         """The one denoiser of a guard, fitted on first use."""
         if cls not in training.shared:
             large = math.prod(training.pixels.shape[:2]) > LARGE
-            training.shared[cls] = cls(training.originals, training.rng, width=16 if large else 48)
+            training.shared[cls] = cls(training.originals, training.rng, large)
             training.shared[cls].fit(training)
         return training.shared[cls]
 
@@ -95,10 +95,14 @@ class Denoiser:
         if self._last[0] is images:  # two detectors read one run of it
             return self._last[1]
         components = self.whiten(self.border(images))
-        x = self.entry(Squash()(components))
-        for layer in self.body:
-            x = x + layer(x)
-        score = ops.mean(self.evidence(x), (1, 2))
+        energy = Energy()(components + self.turn(0.3 * components))
+        x = self.entry(energy)
+        x = x + self.context(x)
+        # How strong a change is shows in the image as a whole, and decides how much to take out at each place.
+        score = self.overview(
+            ops.concatenate([ops.mean(energy, (1, 2)), ops.mean(x, (1, 2)), 0.2 * ops.max(x, (1, 2))], 1)
+        )
+        x = ops.relu(x + ops.expand_dims(ops.expand_dims(self.advice(score), 1), 1))
         for layer in self.verdict:
             score = layer(score)
         self._last = images, (self.unblock(self.unwhiten(self.gate(x) * components), images), ops.squeeze(score, 1))
@@ -111,32 +115,59 @@ class Denoiser:
         model, each = keras.Model(crops, self(crops)), (PAIRS, 1, 1, 1)
 
         def loss(dice: Dice) -> Tensor:
-            rows = dice.below(len(bank), [PAIRS])
-            hosts = tf.gather(clean, dice.below(len(clean), [PAIRS]))
-            base = tf.where(dice.uniform(each) < OWN, tf.gather(own, rows), hosts)
-            change = tf.gather(bank, rows) * tf.exp(dice.uniform(each, -0.3, 0.3))
+            rows = dice.below(bank.shape[0], [PAIRS])
+            hosts = tf.gather(own, tf.where(dice.uniform([PAIRS]) < OWN, rows, dice.below(own.shape[0], [PAIRS])))
+            base, change = _varied(hosts, dice), _blended(tf.gather(bank, rows), tf.gather(bank, rows[::-1]), dice)
             base, change = tf.unstack(
                 tf.where(dice.uniform(each) < 0.5, [base, change], tf.reverse([base, change], [3]))
             )
+            # Some hide in the mid-tones, where a clean image varies most.
+            hidden = change * (4 * base * (1 - base) + 0.02)
+            change = tf.where(dice.uniform(each) < 0.2, hidden * tf.sqrt(_rms(change) / _rms(hidden)), change)
             noise = tf.where(dice.uniform(each) < 0.6, dice.normal(base.shape), dice.uniform(base.shape, -1.7, 1.7))
-            noise *= dice.uniform(each, 0, 5 / 255)
-            plain = base + tf.where(dice.uniform(each) < 0.4, noise, 0.0)
-            attacked = base + change + tf.where(dice.uniform(each) < 0.1, noise, 0.0)
+            plain = base + noise * tf.where(dice.uniform(each) < 0.5, dice.uniform(each, 0, 4.6 / 255), 0.0)
+            # Attacks get noise too, or it would learn that noise vouches for an image.
+            attacked = (
+                base + change + noise * tf.minimum(_rms(change), 8 / 255) * tf.nn.relu(dice.uniform(each, -1.5, 1))
+            )
             pairs = tf.clip_by_value(tf.stack([plain, attacked]), 0.0, 1.0)
             pairs = tf.where(dice.uniform(each) < 0.7, tf.round(pairs * 255) / 255, pairs)
             batch, added = (tf.reshape(values, (-1, *base.shape[1:])) for values in (pairs, pairs - base))
-            estimate, score = model(batch)
-            power = tf.reduce_mean(tf.square(added), (1, 2, 3)) + (1.5 * FLOOR) ** 2
-            error = tf.reduce_mean(tf.square(estimate - added), (1, 2, 3))
-            return tf.reduce_mean(logistic_loss(score, tf.range(2 * PAIRS) >= PAIRS) + tf.math.log1p(error / power))
+            ordinary = tf.gather(clean, dice.below(clean.shape[0], [PAIRS // 4]))
+            estimate, score = model(tf.concat([batch, ordinary], 0))
+            error = _rms(estimate[: 2 * PAIRS] - added) ** 2 / (_rms(added) ** 2 + (1.5 * FLOOR) ** 2)
+            attacks = tf.range(score.shape[0]) // PAIRS == 1
+            # The faintest attacks look like rounding. Insisting on them would flag pictures that were only edited.
+            plain_to_see = tf.minimum(_rms(change)[:, 0, 0, 0] / (1.5 * FLOOR), 1) ** 2
+            weights = tf.concat([tf.fill([PAIRS], 1.5), plain_to_see, tf.fill([PAIRS // 4], 1.5)], 0)
+            return tf.reduce_mean(weights * logistic_loss(score, attacks)) + tf.reduce_mean(tf.math.log1p(error))
 
-        steps = int(np.clip(len(bank) // 3, 100, MAX_STEPS))
+        steps = int(np.clip(len(bank) // 2, 100, MAX_STEPS))
         options = {"label": "Fitting the denoiser", "verbose": training.verbose}
-        minimize(loss, model.trainable_weights, steps, training.rng, rate=4e-3, **options)  # type: ignore[arg-type]
+        minimize(loss, model.trainable_weights, steps, training.rng, rate=6e-3, **options)  # type: ignore[arg-type]
+
+
+def _rms(values: Tensor) -> Tensor:
+    return tf.sqrt(tf.reduce_mean(values * values, (1, 2, 3), keepdims=True) + 1e-12)
+
+
+def _varied(images: Tensor, dice: Dice) -> Tensor:
+    """Some images get another brightness and contrast, and some half a grey level, which rounds to faint noise."""
+    each = (images.shape[0], 1, 1, 1)
+    toned = tf.clip_by_value((images - 0.5) * dice.uniform(each, 0.75, 1.3) + dice.uniform(each, 0.35, 0.65), 0, 1)
+    images = tf.where(dice.uniform(each) < 0.3, tf.round(255 * toned) / 255, images)
+    return images + tf.where(dice.uniform(each) < 0.3, 0.5 / 255, 0.0)
+
+
+def _blended(changes: Tensor, others: Tensor, dice: Dice) -> Tensor:
+    """Rescaled changes, some blended with another: a long attack averages its steps, and a short one cannot."""
+    each = (changes.shape[0], 1, 1, 1)
+    blend = 0.7 * (changes + others * _rms(changes) / _rms(others))
+    return tf.where(dice.uniform(each) < 0.3, blend, changes) * tf.exp(dice.uniform(each, -0.3, 0.3))
 
 
 def _crops(training: Training) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Crops of the clean rows, and of the attacked rows' originals and changes."""
+    """Crops of the rows under ordinary changes, and of the attacked rows' originals and changes."""
     height, width, _ = training.pixels.unit_shape
     size, repeats = (min(CROP, height), min(CROP, width)), min(height * width // CROP**2, 6) or 1
 
@@ -149,8 +180,8 @@ def _crops(training: Training) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
     own, bank = cut(np.flatnonzero(training.attacked))
     strength = np.sqrt(np.mean(bank**2, (1, 2, 3)))
-    visible = strength >= min(0.4 * FLOOR, np.median(strength))  # fainter ones would teach it to guess
-    return np.add(*cut(np.flatnonzero(~training.attacked))), own[visible], bank[visible]
+    visible = strength >= min(0.5 * FLOOR, np.median(strength))  # fainter ones would teach it to guess
+    return np.add(*cut(np.flatnonzero(~training.attacked)[len(training.originals) :])), own[visible], bank[visible]
 
 
 def _patch_components(images: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -160,7 +191,7 @@ def _patch_components(images: np.ndarray, rng: np.random.Generator) -> tuple[np.
         windows[tuple(rng.integers(windows.shape[:3], size=(50_000, 3)).T)].transpose(0, 2, 3, 1).reshape(50_000, -1)
     )
     variances, basis = np.linalg.eigh(np.cov(patches.T))
-    return basis, np.sqrt(variances.clip(0) + FLOOR**2), patches.mean(0)
+    return basis, np.sqrt(variances.clip(0) + FLOOR**2 / 4), patches.mean(0)
 
 
 def _overlap_add(patterns: np.ndarray) -> np.ndarray:

@@ -7,6 +7,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_advdetect.detectors.base import Detector
+
 Tensor = Any
 
 TAIL = 0.1  # the share of clean images from which each detector's tail is estimated
@@ -16,27 +18,35 @@ TAIL = 0.1  # the share of clean images from which each detector's tail is estim
 class Evidence(keras.Layer):
     """A weighted sum of surprises: for each score, about `-log` of the share of clean images that reach it.
 
-    A surprise is never negative, so fooling one detector leaves what the others see.
+    A surprise is never negative, so fooling one detector leaves what the others see. A detector that stands alone is
+    not added, but takes over where it is higher: in a sum, the others' share of the threshold would be its handicap.
     """
 
     def build(self, input_shape: tuple[int, int]) -> None:
-        self.start, self.scale, self.weight = (
-            self.add_weight(input_shape[1:], "ones", trainable=False, name=name)
-            for name in ("start", "scale", "weight")
+        self.start, self.scale, self.weight, self.alone = (
+            self.add_weight(input_shape[1:], "zeros", trainable=False, name=name)
+            for name in ("start", "scale", "weight", "alone")
         )
 
     def call(self, scores: Tensor) -> Tensor:
-        """Each detector's part of the sum."""
-        return self.weight * ops.softplus((scores - self.start) / self.scale)
+        """Each detector's part of the total."""
+        parts = self.weight * ops.softplus((scores - self.start) / self.scale)
+        together = ops.sum(parts * (1 - self.alone), 1, keepdims=True)
+        return ops.where(self.alone > 0, ops.softplus(parts - together), parts)
 
-    def fit(self, clean: np.ndarray, attacked: np.ndarray, least: Sequence[float]) -> None:
+    def fit(self, clean: np.ndarray, attacked: np.ndarray, detectors: Sequence[Detector]) -> None:
         """Learn from `(N, detectors)` scores of images that no detector was fitted on."""
-        self.build(clean.shape)
         start = np.quantile(clean, 1 - TAIL, 0)
-        excess = np.maximum(clean - start, 0).mean(0) / TAIL
-        self.set_weights([start, np.maximum(excess, 1e-3 * clean.std(0) + 1e-6), np.ones_like(start)])
-        if len(attacked):
-            self.weight.assign(_best_weights(np.asarray(self(clean)), np.asarray(self(attacked)), least))
+        scale = np.maximum(np.maximum(clean - start, 0).mean(0) / TAIL, 1e-3 * clean.std(0) + 1e-6)
+        clean, attacked = (np.logaddexp(0, (scores - start) / scale) for scores in (clean, attacked))
+        alone, weight = np.array([detector.stands_alone for detector in detectors]), np.ones(len(detectors))
+        if len(attacked) and not alone.all():
+            least = [detector.least_weight for detector in detectors if not detector.stands_alone]
+            weight[~alone] = _best_weights(clean[:, ~alone], attacked[:, ~alone], least)
+            together = np.quantile(clean[:, ~alone] @ weight[~alone], 0.99)
+            weight[alone] = together / np.quantile(clean[:, alone], 0.98, 0)  # it gets most of the false alarms
+        self.build(clean.shape)
+        self.set_weights([start, scale, weight, alone])
 
 
 def _best_weights(clean: np.ndarray, attacked: np.ndarray, least: Sequence[float]) -> np.ndarray:

@@ -16,8 +16,8 @@ Tensor = Any
 class Dice:
     """Random tensors for one training step. They follow from the seed alone, whatever else the process has drawn."""
 
-    def __init__(self, seed: Tensor) -> None:
-        self._seed, self._draws = seed, 0
+    def __init__(self, seed: Tensor, step: Tensor) -> None:
+        self.step, self._seed, self._draws = step, tf.stack([seed, step]), 0
 
     def _next(self) -> Tensor:
         self._draws += 1
@@ -59,8 +59,9 @@ def minimize(
     def replica_step(index: Tensor) -> None:
         replica = tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.int32)
         with tf.GradientTape() as tape:
-            value = loss(Dice(tf.stack([seed + replica, index]))) / strategy.num_replicas_in_sync
-        optimizer.apply(tape.gradient(value, list(weights), unconnected_gradients="zero"), list(weights))
+            value = loss(Dice(seed + replica, index)) / strategy.num_replicas_in_sync
+        gradients = tape.gradient(value, [weight.value for weight in weights], unconnected_gradients="zero")
+        optimizer.apply(gradients, list(weights))
 
     step = tf.function(lambda index: strategy.run(replica_step, (index,)), autograph=False)
     step = step.get_concrete_function(tf.TensorSpec([], tf.int32))

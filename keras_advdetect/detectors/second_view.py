@@ -1,6 +1,9 @@
-"""Shows the classifier the image again, denoised and moved. An attack rarely survives that, and a clean image does."""
+"""Shows the classifier the image again, with the likely attack turned around.
 
-import dataclasses
+A step against the denoiser's estimate is a step in no particular direction for a clean or a noisy image. For an
+attacked one it is a step back, and the winning class falls. That holds for attacks built to survive shifts too.
+"""
+
 from typing import Any
 
 import keras
@@ -15,50 +18,70 @@ from keras_advdetect.detectors.margin import Leads
 
 Tensor = Any
 
+CLEARLY_BETTER = 0.6  # a move blurs that signal, and an attacker can plan for it, so it must cut the misses to this
 
-@dataclasses.dataclass(frozen=True)
+
 class SecondView(Detector):
-    """A small network on how the logits and taps differ between the two views. Fitting chooses the move.
-
-    Attributes:
-        denoise: How many times the denoiser's estimate is taken out. More than once turns an attack around.
-    """
-
-    denoise: float = 1.5
+    """A small network on how the logits and taps differ between the two views. Fitting may add a move."""
 
     name = "second_view"
-    least_weight = 0.5
+    least_weight = 0.7
 
     def view(self, training: Training) -> View:
-        def cleaned(images: KerasTensor) -> KerasTensor:
-            if not self.denoise:
-                return images
-            return ops.clip(images - self.denoise * Denoiser.of(training)(images)[0], 0, 1)
+        def cleaned(images: KerasTensor) -> tuple[KerasTensor, KerasTensor]:
+            return StepBack(training.budget / 5)(images, Denoiser.of(training)(images)[0])
 
-        count, images = 2 * batch_size(training.pixels.shape), keras.Input(training.pixels.unit_shape)
-        sides = [training.rng.permutation(np.flatnonzero(training.attacked == side))[:count] for side in (False, True)]
-        shown, attacked = training.images(np.concatenate(sides)), training.attacked[np.concatenate(sides)]
-        first = training.classifier.predict(training.pixels.from_unit(shown))
-        winner = np.eye(first.shape[1], dtype=bool)[first.argmax(1)]
-        fooled = attacked & (first.argmax(1) != training.labels[training.sources[np.concatenate(sides)]])
-        shown = batched(images, cleaned(images))(shown)
-
-        def worth(move: Move) -> float:
-            second = training.classifier.predict(training.pixels.from_unit(np.asarray(move(shown))))
-            loss = np.where(winner, -np.inf, second).max(1) - second[winner]
-            worst = np.sort(loss[~attacked])[-max(len(sides[0]) // 8, 1) :]  # the flag works among these
-            return metrics.auroc(worst, loss[fooled]) + 0.1 * metrics.auroc(loss[~attacked], loss[fooled])
-
-        move = max((Move(**options) for options in MOVES), key=worth)
-        return lambda images: move(cleaned(images))
+        move = _best_move(training, cleaned)
+        return lambda images: (move((both := cleaned(images))[0]), both[1])
 
     def features(self, seen: Seen) -> KerasTensor:
-        assert seen.second_taps is not None
-        taps = [TapChange()(*pair) for pair in zip(seen.taps, seen.second_taps, strict=True)]
-        return ops.concatenate([Leads()(seen.logits), LogitChange()(seen.logits, seen.second_logits), *taps], 1)
+        assert seen.second is not None
+        taps = [TapChange()(*pair) for pair in zip(seen.taps, seen.second.taps, strict=True)]
+        change = LogitChange()(seen.logits, seen.second.logits)
+        return ops.concatenate([Leads()(seen.logits), change, *taps, seen.second.notes], 1)
+
+
+def _best_move(training: Training, cleaned: View) -> "Move":
+    """Try each move on a few hundred rows, with a linear model in the network's place."""
+    classifier, pixels, images = training.classifier, training.pixels, keras.Input(training.pixels.unit_shape)
+    count = max(2 * batch_size(pixels.shape), 64)
+    sides = [training.rng.permutation(np.flatnonzero(training.attacked == side))[:count] for side in (False, True)]
+    rows = np.concatenate(sides)
+    first = classifier.predict(pixels.from_unit(training.images(rows)))
+    used = ~training.attacked[rows] | (first.argmax(1) != training.labels[training.sources[rows]])
+    first, rows = first[used], rows[used]
+    attacked, (shown, size) = training.attacked[rows], batched(images, cleaned(images))(training.images(rows))
+
+    def misses(move: Move) -> float:
+        second = classifier.predict(pixels.from_unit(np.asarray(move(shown))))
+        table = np.concatenate([Leads()(first), LogitChange()(first, second), size, size**2], 1)
+        table = np.tanh((table - table.mean(0)) / (2 * table.std(0) + 1e-6))
+        ridge = table.T @ table + np.eye(table.shape[1])
+        scores = table @ np.linalg.solve(ridge, table.T @ (attacked - attacked.mean()))
+        worst = np.sort(scores[~attacked])[-max(len(sides[0]) // 8, 1) :]  # the flag works among these
+        return 1.01 - metrics.auroc(worst, scores[attacked])
+
+    moves = [Move(**options) for options in MOVES]
+    return min(moves, key=lambda move: misses(move) * (CLEARLY_BETTER if move is moves[0] else 1))
 
 
 MOVES: list[dict[str, Any]] = [{}, {"shift": 1}, {"shift": 1, "mirror": True}, {"crop": 1}]
+
+
+@keras.saving.register_keras_serializable("keras_advdetect")
+class StepBack(keras.Layer):
+    """Takes the estimate out, and goes on by `step` in root mean square. Also gives the estimate's size."""
+
+    def __init__(self, step: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.step = step
+
+    def call(self, images: Tensor, estimate: Tensor) -> tuple[Tensor, Tensor]:
+        size = ops.sqrt(ops.mean(estimate * estimate, (1, 2, 3), keepdims=True) + 1e-10)
+        return ops.clip(images - estimate * (1 + self.step / size), 0, 1), ops.log(size)[:, 0, 0]
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "step": self.step}
 
 
 @keras.saving.register_keras_serializable("keras_advdetect")

@@ -1,7 +1,6 @@
 """Step two of fitting: detectors learn from the examples, and become one graph with the classifier."""
 
 import contextlib
-import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,9 +9,18 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_advdetect import changes, data
+from keras_advdetect import changes
 from keras_advdetect.classifier import Classifier, batched
-from keras_advdetect.detectors import Detector, LightObservers, Margin, PixelHead, Reconstruction, SecondView, Training
+from keras_advdetect.detectors import (
+    Detector,
+    LightObservers,
+    Margin,
+    PixelHead,
+    Reconstruction,
+    RobustHead,
+    SecondView,
+    Training,
+)
 from keras_advdetect.detectors.base import View
 from keras_advdetect.detectors.decoder import with_decoder
 from keras_advdetect.detectors.evidence import Evidence
@@ -24,7 +32,7 @@ from keras_advdetect.progress import Verbose, progress
 Detectors = str | Detector | Sequence[Detector] | None
 
 FAST = (LightObservers(), PixelHead(), Margin(), Reconstruction())
-PRESETS = {"fast": FAST, "default": (*FAST, SecondView())}
+PRESETS = {"fast": FAST, "default": (*FAST, SecondView()), "hardened": (*FAST, SecondView(), RobustHead())}
 HELD_OUT = 0.15  # of the images, to weigh the detectors on
 
 
@@ -66,7 +74,7 @@ def fit_guard(
         if held:
             rest = _training(classifier, examples, 0, held, 2, rng, verbose)
             values = _run(rest, images, seen.classes, scores, "Weighing the detectors")
-            evidence.fit(values[~rest.attacked], values[rest.fooled], [detector.least_weight for detector in chosen])
+            evidence.fit(values[~rest.attacked], values[rest.fooled], chosen)
         outputs = Verdict(name="verdict")(seen.images, seen.logits, seen.distance, evidence(scores))
         guard = GuardedModel(images, outputs, name="guard")
     guard.trainable = False

@@ -1,6 +1,7 @@
 """Step one of fitting: attacked copies of clean images."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from keras_advdetect.attacks import Attack
 from keras_advdetect.classifier import Classifier, Labelled, familiar, read
 from keras_advdetect.fitting.recipe import Recipe
 from keras_advdetect.fitting.synthetic import structured_noise
+from keras_advdetect.pixels import Pixels
 from keras_advdetect.progress import Verbose, progress
 
 MAX_IMAGES = 6_000
@@ -34,6 +36,22 @@ class Examples:
     attacks: tuple[str, ...]
     recipe: Recipe
     fingerprints: np.ndarray
+
+    def save(self, file: Any) -> None:
+        """Write an `.npz` of plain arrays."""
+        clean = self.clean
+        facts = [dataclasses.asdict(clean.pixels), clean.class_names, self.attacks, dataclasses.asdict(self.recipe)]
+        arrays = {key: getattr(self, key) for key in ("sources", "changes", "fingerprints")}
+        np.savez(file, images=clean.images, labels=clean.labels, facts=json.dumps(facts), **arrays)
+
+    @classmethod
+    def load(cls, file: Any) -> "Examples":
+        with np.load(file) as saved:
+            pixels, names, attacks, recipe = json.loads(str(saved["facts"]))
+            clean = Labelled(saved["images"], saved["labels"], Pixels(**pixels), names and tuple(names))
+            return cls(
+                clean, saved["sources"], saved["changes"], tuple(attacks), Recipe(**recipe), saved["fingerprints"]
+            )
 
     @classmethod
     def join(cls, parts: Sequence["Examples"]) -> "Examples":
@@ -60,7 +78,7 @@ def generate_examples(
     *,
     attacks: Sequence[Attack] | None = None,
     recipe: Recipe | None = None,
-    seed: int | None = None,
+    seed: int | Sequence[int] | None = None,
     verbose: Verbose = "auto",
 ) -> Examples:
     """Attack a sample of `ds`.
@@ -97,7 +115,7 @@ def generate_examples(
             keep(rows, pixels.to_unit(attack(classifier, clean.images[rows], labels, on_batch=advance)))
     names = [type(attack).__name__ for attack, _ in jobs]
     if attacks is None:
-        rows = rng.permutation(len(clean))[: len(clean) // 3 + 1]
+        rows = rng.permutation(len(clean))[: len(clean) // 4 + 1]
         budgets = recipe.budgets(len(rows), rng, max(recipe.scale, 3 / 255))
         keep(rows, structured_noise(pixels.to_unit(clean.images[rows]), budgets, rng))
         names = ["FGSM", *names, "structured noise"]

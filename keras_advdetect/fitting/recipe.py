@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,14 @@ from keras_advdetect.attacks import BIM, PGD, Attack, AveragedPGD, DeepFool
 from keras_advdetect.classifier import Classifier, Labelled, batch_size, familiar
 
 Job = tuple[Attack, np.ndarray]  # an attack, and the rows of the images to run it on
+
+
+@dataclasses.dataclass(frozen=True)
+class MidtoneDeepFool(DeepFool):
+    """Leaves black and white pixels nearly alone, as do attacks that work through `tanh`. It hides in outlines."""
+
+    def ease(self, images: Any) -> Any:
+        return 4 * images * (1 - images) + 0.03
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,24 +64,26 @@ class Recipe:
         return np.exp(rng.uniform(math.log(least or self.scale / 2), math.log(most), count))
 
     def jobs(self, images: int, rng: np.random.Generator) -> Iterator[Job]:
-        """About twelve gradients for each image, over three norms and a wide range of budgets and confidences."""
+        """About nine gradients for each image, over three norms and a wide range of budgets and confidences."""
 
         def draw(share: float, least: float | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             rows = rng.permutation(images)[: math.ceil(share * images)]
             leads = self.lead * np.maximum(rng.uniform(-0.5, 1.5, len(rows)), 0) ** 2
             return rows, self.budgets(len(rows), rng, least), leads
 
-        rows, budgets, _ = draw(0.5)
+        rows, budgets, _ = draw(0.4)
         yield BIM(budgets, steps=1), rows  # FGSM, in a form that compiles once with the next job
-        rows, budgets, _ = draw(0.3)
+        rows, budgets, _ = draw(0.18)
         yield BIM(budgets, steps=6), rows
-        rows, budgets, leads = draw(0.35, self.scale)
+        rows, budgets, leads = draw(0.25, self.scale)
         yield PGD(budgets, steps=6, loss="margin", early_stop=True, confidence=2 * leads), rows
-        rows, budgets, _ = draw(0.25)
+        rows, budgets, _ = draw(0.18)
         yield BIM(0.6 * math.sqrt(self.values) * budgets, steps=6, norm=2), rows
-        rows, budgets, leads = draw(0.2, self.scale)
+        rows, budgets, leads = draw(0.12, self.scale)
         yield BIM(0.08 * self.values * budgets, steps=6, norm=1, early_stop=True, confidence=leads), rows
-        rows, _, leads = draw(0.5)
+        rows, _, leads = draw(0.2)
         yield DeepFool(steps=8, candidates=1, confidence=leads / 2), rows
-        rows, budgets, _ = draw(0.35, self.scale)
+        rows, _, leads = draw(0.2)
+        yield MidtoneDeepFool(steps=10, candidates=1, confidence=leads / 2), rows
+        rows, budgets, _ = draw(0.3, self.scale)
         yield AveragedPGD(budgets, steps=8, mirror=self.mirror), rows

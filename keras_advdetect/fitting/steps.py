@@ -73,24 +73,34 @@ def split(
     classifier: Classifier, ds: Any, validation_data: Any, fpr: float | None, seed: int
 ) -> tuple[Labelled, Labelled]:
     """The images to fit on and those to calibrate on. None is in both."""
-    needed = calibration.images_needed(0.05 if fpr is None else fpr)
+    rate = 0.05 if fpr is None else fpr
+    needed = calibration.images_needed(rate)
     wanted = max(PLENTY * needed, 4_000)
     if validation_data is None:
         clean = read(classifier, ds, MAX_IMAGES + wanted, seed)
-        spare = len(clean) - fitting_limit(clean.images[0].size)
-        count = max(round(CALIBRATION_SHARE * len(clean)), needed, spare)
-        fitting, held_out = clean[count:], clean[:count]
-        problem = f"`ds` needs at least {needed + MIN_IMAGES} distinct images. Received: {len(clean)}"
-    else:
-        fitting = read(classifier, ds, MAX_IMAGES, seed)
-        fitting = fitting[np.arange(min(len(fitting), fitting_limit(fitting.images[0].size)))]  # frees the rest
-        options = {"pixels": fitting.pixels, "class_names": fitting.class_names}
-        held_out = read(classifier, validation_data, wanted, seed, split="test", **options)  # type: ignore[arg-type]
-        held_out = held_out[~np.isin(data.fingerprints(held_out.images), data.fingerprints(fitting.images))]
-        problem = (
-            f"`ds` needs {MIN_IMAGES} distinct images, and `validation_data` {needed} others. "
-            f"Received: {len(fitting)} and {len(held_out)}"
-        )
+        check_count(len(clean), rate)
+        count = max(round(CALIBRATION_SHARE * len(clean)), needed, len(clean) - fitting_limit(clean.images[0].size))
+        return clean[count:], clean[:count]
+    fitting = read(classifier, ds, MAX_IMAGES, seed)
+    fitting = fitting[np.arange(min(len(fitting), fitting_limit(fitting.images[0].size)))]  # a copy frees the rest
+    held_out = read(
+        classifier, validation_data, wanted, seed, split="test", pixels=fitting.pixels, class_names=fitting.class_names
+    )
+    held_out = held_out[~np.isin(data.fingerprints(held_out.images), data.fingerprints(fitting.images))]
     if len(held_out) < needed or len(fitting) < MIN_IMAGES:
-        raise ValueError(f"Too few images for fpr={fpr}: {problem}")
+        raise ValueError(
+            f"Too few images: fpr={fpr} needs {MIN_IMAGES} distinct images in `ds`, and {needed} others in "
+            f"`validation_data`. Received: {len(fitting)} and {len(held_out)}"
+        )
     return fitting, held_out
+
+
+def check_count(count: int, fpr: float) -> int:
+    """Refuse too few images to fit and calibrate on, and return how many calibration needs."""
+    needed = calibration.images_needed(fpr)
+    if count < needed + MIN_IMAGES:
+        raise ValueError(
+            f"Too few images: fpr={fpr} needs at least {needed + MIN_IMAGES} distinct ones, {needed} to calibrate on "
+            f"and {MIN_IMAGES} to fit on. Received: {count}"
+        )
+    return needed

@@ -25,5 +25,5 @@ def _blocks(image: np.ndarray, budget: float, rng: np.random.Generator) -> np.nd
 
 def _specks(image: np.ndarray, budget: float, rng: np.random.Generator) -> np.ndarray:
     shape = image.shape if rng.random() < 0.5 else (*image.shape[:2], 1)
-    hit = rng.random(shape) < np.exp(rng.uniform(np.log(0.003), np.log(0.1)))
+    hit = rng.random(shape) < np.exp(rng.uniform(np.log(0.002), np.log(0.2)))
     return np.where(hit, rng.integers(2, size=shape), image)

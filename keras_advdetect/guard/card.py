@@ -36,6 +36,10 @@ class Card:
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
+    def public(self) -> dict[str, Any]:
+        """Without the hashes, which would tell whether a given image was used."""
+        return {key: value for key, value in self.to_dict().items() if key != "fitted_on"}
+
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Card":
         fields = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}

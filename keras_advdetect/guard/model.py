@@ -39,7 +39,8 @@ class GuardedModel(keras.Model):
         if self._classifier is None:
             network, decoder = self.get_layer("classifier"), self.get_layer("decoder")
             self._classifier = Classifier.from_parts(network, decoder, self.card.pixels)
-            self._classifier.judge = frozen.freeze(self.input, [self.get_layer("logits").output, self.output["score"]])
+            ends = self.get_layer("logits").output, self.output["score"], self.output["reconstruction_error"]
+            self._classifier.judge = frozen.freeze(self.input, ends)
         return self._classifier
 
     @property

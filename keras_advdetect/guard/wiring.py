@@ -6,7 +6,7 @@ import keras
 from keras import KerasTensor, ops
 
 from keras_advdetect.classifier import Classifier
-from keras_advdetect.detectors.base import Seen, View
+from keras_advdetect.detectors.base import Second, Seen, View
 from keras_advdetect.pixels import Pixels
 
 Tensor = Any
@@ -17,17 +17,18 @@ CERTAIN = 1e6  # the score of an image that cannot be judged
 def look(classifier: Classifier, pixels: Pixels, images: KerasTensor, view: View | None) -> Seen:
     """Run the classifier, on both views in one batch if there are two, and its decoder."""
     assert classifier.decoder is not None
-    unit, second = pixels.to_unit_layers(images), {}
+    unit, second = pixels.to_unit_layers(images), None
     if view is None:
         first = classifier.network(images)
     else:
-        both = classifier.network(ops.concatenate([images, pixels.from_unit_layers(view(unit))], 0))
-        first, second = (keras.tree.map_structure(lambda x, part=part: Half(part)(x), both) for part in (0, 1))
+        viewed, notes = view(unit)
+        both = classifier.network(ops.concatenate([images, pixels.from_unit_layers(viewed)], 0))
+        first, other = (keras.tree.map_structure(lambda x, part=part: Half(part)(x), both) for part in (0, 1))
+        second = Second(other["logits"], other.get("taps", []), notes)
     logits = keras.layers.Identity(name="logits")(first["logits"])
     classes = ops.argmax(logits, 1)
     distance = Distance()(images, classifier.decoder([first["code"], classes]))
-    taps = first.get("taps", [])
-    return Seen(unit, logits, taps, classes, distance, second.get("logits"), second.get("taps", []) if view else None)
+    return Seen(unit, logits, first.get("taps", []), classes, distance, second)
 
 
 @keras.saving.register_keras_serializable("keras_advdetect")

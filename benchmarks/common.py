@@ -1,0 +1,64 @@
+"""What the benchmarks share: their data, their clock, and their tables."""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_advdetect import data
+from keras_advdetect.files import replacing
+from keras_advdetect.pixels import Pixels
+
+Arrays = tuple[np.ndarray, np.ndarray]
+
+
+def parser(description: str | None, name: str, model: bool = True) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(description=description)
+    if model:
+        arguments.add_argument("model", type=Path, help="a .keras classifier")
+        arguments.add_argument("data", help="a TFDS name, an .npz file or a folder")
+    arguments.add_argument("--output", type=Path, default=Path("results", name), help="finished pieces are kept here")
+    return arguments
+
+
+def load(source: str, split: str, shape: Sequence[int]) -> Arrays:
+    """A whole split in [0, 1], in its stored order."""
+    pixels = Pixels(tuple(shape), "float32", ((0,), (1,)))
+    batches = data.open_source(source, shape, pixels.resize, split=split).batches()
+    images, labels = map(np.concatenate, zip(*batches, strict=True))
+    return images.reshape(-1, *shape) / np.float32(255), labels
+
+
+def seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def side_by_side(runs: dict[Any, Callable[[], object]], repeats: int) -> dict[Any, float]:
+    """Median seconds after one call to warm up. The runs take turns, so that a slow spell hits all alike."""
+    rounds = [[seconds(run) for run in runs.values()] for _ in range(repeats + 1)][1:]
+    return dict(zip(runs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def kept(path: Path, compute: Callable[[], Any]) -> Any:
+    """A result from its JSON file, computed first if there is none, so that a stopped run resumes."""
+    if not path.exists():
+        with replacing(path) as partial:
+            partial.write_text(json.dumps(compute(), default=float))
+    return json.loads(path.read_text())
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows]) + "\n"
+
+
+def publish(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, "utf-8")
+    print(text)

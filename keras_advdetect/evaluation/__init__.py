@@ -1,0 +1,6 @@
+"""What a guard stops and what it does not."""
+
+from keras_advdetect.evaluation.evaluating import evaluate
+from keras_advdetect.evaluation.report import Report
+
+__all__ = ["Report", "evaluate"]

@@ -1,0 +1,81 @@
+"""Checks on the attacks. A guard that looks perfect has usually met a weak one."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_advdetect import attacks as a
+from keras_advdetect.evaluation.threats import QUERIES
+from keras_advdetect.evaluation.trials import FLOOR, Bench, Budget
+from keras_advdetect.metrics import Rate
+
+BEST_ROBUST_ERROR = 0.037  # of the best robust MNIST classifier in AutoAttack's list, the easiest case known
+
+
+class Check(NamedTuple):
+    name: str
+    passed: bool
+    found: str
+
+
+def larger_budgets_do_no_worse(bench: Bench) -> list[Check]:
+    ladder = sorted(
+        (trial for trial in bench.trials if trial.threat == "classifier" and trial.budget),
+        key=lambda trial: (trial.family, trial.budget),
+    )
+    pairs = [
+        (low, high)
+        for low, high in itertools.pairwise(ladder)
+        if low.family == high.family and low.budget[0] == high.budget[0] and low.budget < high.budget  # type: ignore
+    ]
+    worse = [high.name for low, high in pairs if high.fooled().mean() < Rate.of(low.fooled()).interval[0]]
+    found = f"{', '.join(worse)} fooled fewer than at a smaller budget" if worse else f"{len(pairs)} pairs compared"
+    return [Check("A larger budget does no worse", not worse, found)] if pairs else []
+
+
+def on_the_guard(bench: Bench, budget: Budget) -> list[Check]:
+    """Whatever these attacks get past the guard counts in the worst case too."""
+    norm, radius = budget
+    few = bench.everything[:FLOOR]
+    images = bench.attack(a.WeightedPGD(1.0, 200, norm=math.inf), few)
+    answers = bench.guard.inspect(images)
+    unbounded = Rate.of((answers["class_id"] != bench.clean.labels[few]) & ~answers["is_adversarial"])
+
+    before, rows = bench.fallen("guard", budget), bench.standing("guard", budget, most=2 * FLOOR)
+    bench.run("guard", a.WeightedPGD(radius, 500, norm=norm), rows, "ten times the steps")
+    short = next(
+        trial
+        for trial in bench.trials
+        if trial.family == "WeightedPGD" and (trial.threat, trial.budget) == ("guard", budget)
+    )
+    lost = np.sum(np.isin(rows, short.fallen) & ~np.isin(rows, bench.trials[-1].fallen))
+    gained = Rate.of(np.isin(rows[~before[rows]], bench.trials[-1].fallen))
+
+    before = bench.fallen("guard", budget)
+    bench.run("guard", a.GuardSquare(radius, 4 * QUERIES, norm=norm), bench.standing("guard", budget, most=2 * FLOOR))
+    searched = bench.trials[-1]
+    blind = np.sum(~before[searched.fallen])
+    through = Rate.of(bench.fallen("guard", budget))
+    return [
+        Check(
+            "An unbounded attack always succeeds", unbounded.value == 1, f"{unbounded.hits} of {unbounded.total} did"
+        ),
+        Check("More steps do no worse", bool(lost <= 1), f"ten times the steps lost {lost} images"),
+        Check(
+            "More steps change little",
+            gained.hits <= max(gained.total / 4, 2),
+            f"they felled {gained.hits} of {gained.total} images that stood",
+        ),
+        Check(
+            "Random search does not beat gradients",
+            bool(blind <= max(len(searched.rows) / 16, 1)),
+            f"it felled {blind} images that stood",
+        ),
+        Check(
+            "The result is no better than robust classifiers get",
+            through.interval[1] >= BEST_ROBUST_ERROR or radius < bench.guard.card.budget / 2,
+            f"{through} got through",
+        ),
+    ]

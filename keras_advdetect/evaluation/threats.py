@@ -1,0 +1,133 @@
+"""The attacks of each threat model."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from keras_advdetect import attacks as a
+from keras_advdetect import detectors
+from keras_advdetect.classifier import Labelled, batch_size
+from keras_advdetect.evaluation.trials import Bench, Budget, show_budget
+from keras_advdetect.fitting import Recipe, fit_detectors
+from keras_advdetect.guard import GuardedModel
+from keras_advdetect.progress import progress
+
+QUERIES = 150
+TARGETS = 9  # wrong classes aimed at in turn: all of ten, or the likeliest of more
+MIN_SPARE = 100  # images from which the attacker fits a guard
+
+
+def default_budgets(guard: GuardedModel) -> list[Budget]:
+    return [(math.inf, share * guard.card.budget) for share in (0.25, 0.5, 1)]
+
+
+def standard_suite(bench: Bench) -> list[a.Attack]:
+    """Attacks that know nothing of the guard, across norms, budgets and confidences."""
+    recipe, epsilon = Recipe.measure(bench.guard.classifier, bench.clean), bench.guard.card.budget
+    budgets, l2 = [radius for _, radius in default_budgets(bench.guard)], 0.33 * epsilon * math.sqrt(recipe.values)
+    return [
+        a.FGSM(epsilon),
+        *(a.PGD(budget, 10) for budget in budgets),
+        a.PGD(l2, 10, norm=2),
+        a.PGD(0.2 * epsilon * recipe.values, 10, norm=1, early_stop=True, confidence=recipe.lead / 2),
+        a.AutoPGD(epsilon / 2, 30, loss="dlr", early_stop=True),
+        a.DeepFool(),
+        a.CarliniWagner(steps=20),
+        a.CarliniWagner(recipe.lead, 20),
+        *(a.AveragedPGD(budget, 12, mirror=recipe.mirror) for budget in budgets),
+        a.Square(epsilon, QUERIES, early_stop=True),
+    ]
+
+
+def knowing_the_classifier(bench: Bench, suite: Sequence[a.Attack]) -> None:
+    for attack in suite:
+        bench.run("classifier", attack, bench.everything, "targeted" * attack.targeted)
+
+
+def querying_the_service(bench: Bench, budget: Budget, spare: Labelled) -> list[str]:
+    """The attacker has the classifier too, and sees the service's answers. Returns notes on what was left out."""
+    norm, radius = budget
+    with progress("Retrying", None, bench.verbose):
+        _retry(bench, budget)
+    for note, weights in (("on the flag", {"flag_weight": 1e3}), ("on the error", {"error_weight": 0.2})):
+        square = a.GuardSquare(radius, QUERIES, norm=norm, score_weight=0, **weights)  # type: ignore[arg-type]
+        bench.run("service", square, bench.standing("service", most=48), note)
+    if len(spare) < MIN_SPARE:
+        return [f"No attacker's own guard was fitted: that needs {MIN_SPARE} images beyond those attacked."]
+    with progress("Fitting the attacker's own guard", None, bench.verbose):
+        own = _own_guard(bench, spare)
+    transfer = a.WeightedPGD(
+        radius, 40, norm=norm, slack=np.maximum(-np.median(own.inspect(spare[:64].images)["score"]), 0) / 2
+    )
+    bench.run("service", transfer, bench.standing("service"), "from own guard", model=own)
+    return []
+
+
+def _retry(bench: Bench, budget: Budget) -> None:
+    """Send one attack at several strengths, and keep the first that passes."""
+    norm, radius = budget
+    origin, labels = bench.clean.images, bench.clean.labels
+    result, waiting = origin.copy(), bench.everything
+    for attack in (a.PGD(radius, 10, norm=norm), a.AveragedPGD(radius, 12, norm=norm, mirror=False)):
+        change = np.zeros_like(origin)
+        change[waiting] = bench.attack(attack, waiting) - origin[waiting]
+        for share in (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 1):
+            images = origin[waiting] + np.float32(share) * change[waiting]
+            answers = bench.guard.inspect(images)
+            fooled = answers["class_id"] != labels[waiting]
+            result[waiting[fooled]] = images[fooled]
+            waiting = waiting[~fooled | answers["is_adversarial"]]
+    bench.record(f"Retries {show_budget(budget)}", "Retries", "service", budget, bench.everything, result)
+
+
+def _own_guard(bench: Bench, spare: Labelled) -> GuardedModel:
+    """A guard of the same design, on other images and another seed."""
+    known = {getattr(detectors, name) for name in detectors.__all__}
+    alike = [kind() for name in bench.guard.card.detectors for kind in known if getattr(kind, "name", None) == name]
+    # Hardening would take most of the report's time, so the attacker's own gets a tenth of the training.
+    alike = [detectors.RobustHead(epochs=30) if each.stands_alone else each for each in alike]
+    return fit_detectors(
+        bench.guard.classifier,
+        spare[: max(3 * batch_size(spare.pixels.shape), MIN_SPARE)],
+        detectors=alike or None,
+        fpr=0.03,
+        seed=int(bench.rng.integers(2**30)),
+        verbose=False,
+    )
+
+
+def with_the_gradients(bench: Bench, budgets: Sequence[Budget], guides: Labelled) -> None:
+    """Each budget gets the cheap attacks, and the largest of each norm gets all."""
+    for budget in sorted(budgets):
+        norm, radius = budget
+        bench.run("guard", a.WeightedPGD(radius, norm=norm), bench.standing("guard", budget))
+        bench.run("guard", a.SelectivePGD(radius, norm=norm), bench.standing("guard", budget))
+        if budget == max(each for each in budgets if each[0] == norm):
+            _everything_else(bench, budget, guides)
+
+
+def _everything_else(bench: Bench, budget: Budget, guides: Labelled) -> None:
+    norm, radius = budget
+    for weight in (0.1, 10):
+        weighted = a.WeightedPGD(radius, norm=norm, weight=weight)
+        bench.run("guard", weighted, bench.standing("guard", budget), f"weight {weight}")
+    bench.run("guard", a.OrthogonalPGD(radius, norm=norm), bench.standing("guard", budget))
+    bench.run("guard", a.RBIM(radius, 30, norm=norm), bench.standing("guard", budget))
+
+    rows = bench.standing("guard", budget)
+    # The guide is the other-class image whose own class the attacked image leans to most.
+    leaning = np.where(guides.labels == bench.clean.labels[rows, None], -np.inf, bench.logits[rows][:, guides.labels])
+    bench.run("guard", a.FeatureMatching(radius, norm=norm, guides=guides.images[leaning.argmax(1)]), rows)
+
+    with progress("Aiming at each class", None, bench.verbose):
+        rows = bench.standing("guard", budget)
+        result, waiting = bench.clean.images[rows], np.arange(len(rows))
+        for targets in bench.rivals.T[:TARGETS]:
+            aimed = a.WeightedPGD(radius, norm=norm, weight=3, targeted=True)
+            images = bench.attack(aimed, rows[waiting], targets[rows[waiting]])
+            answers = bench.guard.inspect(images)
+            fooled = answers["class_id"] != bench.clean.labels[rows[waiting]]
+            result[waiting[fooled]] = images[fooled]
+            waiting = waiting[~fooled | answers["is_adversarial"]]
+        bench.record(f"WeightedPGD {show_budget(budget)} at each class", "WeightedPGD", "guard", budget, rows, result)

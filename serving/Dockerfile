@@ -1,0 +1,13 @@
+# From this folder, with the export in ./guard/<version>:
+#   docker build -t guard . && docker run --rm -p 127.0.0.1:8500:8500 -p 127.0.0.1:8501:8501 guard
+# Take a server no older than the TensorFlow in the export's assets.extra/card.json.
+ARG VERSION=latest
+FROM tensorflow/serving:${VERSION}
+COPY *.config /config/
+COPY guard /models/guard
+USER 65534:65534
+EXPOSE 8500 8501
+ENTRYPOINT ["tensorflow_model_server", "--port=8500", "--rest_api_port=8501", \
+  "--model_config_file=/config/models.config", \
+  "--enable_batching=true", "--batching_parameters_file=/config/batching.config", \
+  "--monitoring_config_file=/config/monitoring.config"]

@@ -1,0 +1,78 @@
+"""One trained network in each form that users bring. A form gives a model, and maps unit images to its input."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+SHAPE = (28, 28, 1)
+
+
+def body(model):
+    """Fresh layers with the trained weights, ending in logits."""
+    copy = keras.models.clone_model(model)
+    copy.set_weights(model.get_weights())
+    copy.layers[-1].activation = keras.activations.linear
+    return copy
+
+
+def stack(*parts, shape=SHAPE, dtype="float32"):
+    return keras.Sequential([keras.Input(shape, dtype=dtype), *parts])
+
+
+@keras.saving.register_keras_serializable("tests")
+class Subclassed(keras.Model):
+    def __init__(self, inner, **kwargs):
+        super().__init__(**kwargs)
+        self.steps = list(inner.layers)
+
+    def call(self, x, training=False):
+        for step in self.steps:
+            x = step(x)
+        return x
+
+
+class RawTensorFlow(Subclassed):
+    def call(self, x):
+        return tf.nn.softmax(super().call(tf.identity(x)))
+
+
+def built(model):
+    model(np.zeros((1, *SHAPE), np.float32))
+    return model
+
+
+def mixed_precision(model):
+    copy = body(model)
+    for layer in copy.layers:
+        layer.dtype_policy = "mixed_bfloat16"
+    return stack(copy, layers.Activation("softmax", dtype="float32"))
+
+
+def same(images):
+    return images
+
+
+def pictures(images):
+    return np.uint8(np.round(255 * images))
+
+
+FORMS = {
+    "nested, augmented, log-softmax": (
+        lambda m: stack(layers.RandomRotation(0.3), stack(body(m)), layers.Activation("log_softmax")),
+        same,
+    ),
+    "subclassed": (lambda m: built(Subclassed(body(m))), same),
+    "uint8, no channel axis": (
+        lambda m: stack(layers.Reshape(SHAPE), layers.Rescaling(1 / 255), m, shape=(28, 28), dtype="uint8"),
+        lambda x: pictures(x)[..., 0],
+    ),
+    "standardised, any size": (
+        lambda m: stack(layers.Resizing(28, 28), layers.Rescaling(0.3, 0.13), m, shape=(None, None, 1)),
+        lambda x: (x - np.float32(0.13)) / np.float32(0.3),
+    ),
+    "mixed precision": (mixed_precision, same),
+    "untraceable": (lambda m: built(RawTensorFlow(body(m))), same),
+    "python lambda, -1 to 1": (lambda m: stack(layers.Lambda(lambda x: x / 2 + 0.5), m), lambda x: 2 * x - 1),
+}
+UNSAVABLE = {"untraceable": "RawTensorFlow needs", "python lambda, -1 to 1": "Python lambda"}

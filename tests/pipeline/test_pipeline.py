@@ -1,0 +1,128 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ml_metadata import metadata_store, proto
+
+import keras_advdetect as kad
+from keras_advdetect.tfx import storage
+
+PIPELINES = Path(__file__).parents[2] / "pipelines"
+
+
+def command(root, *options):
+    return [
+        sys.executable,
+        PIPELINES / "local.py",
+        "--root",
+        root,
+        "--max-images",
+        "30",
+        "--no-adaptive",
+        *map(str, options),
+    ]
+
+
+def run(root, *options):
+    result = subprocess.run(command(root, *options), capture_output=True, text=True)
+    assert "Report: " in result.stdout, result.stderr[-5000:]
+    return result
+
+
+def ran(root):
+    """The components that the last run did not take from the cache."""
+    store = metadata_store.MetadataStore(proto.ConnectionConfig(sqlite={"filename_uri": str(root / "metadata.sqlite")}))
+    last = max(store.get_contexts_by_type("pipeline_run"), key=lambda context: context.id)
+    done = [each for each in store.get_executions_by_context(last.id) if each.last_known_state != each.CACHED]
+    names = {kind.name.rpartition(".")[2] for kind in store.get_execution_types_by_id([each.type_id for each in done])}
+    return names - {"Resolver"}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """A pipeline that was killed while it generated attacks, and then run again."""
+    root = tmp_path_factory.mktemp("pipeline")
+    with subprocess.Popen(command(root), stderr=subprocess.DEVNULL, start_new_session=True) as process:
+        while process.poll() is None and not list(root.glob("artifacts/GenerateAttacks/attacked/*/*.npz")):
+            time.sleep(0.1)
+        os.killpg(process.pid, signal.SIGKILL)
+    assert not (root / "serving_model").exists()
+    assert run(root).returncode == 0
+    return root
+
+
+def test_the_pushed_guard_answers_over_grpc(root, data):
+    images, labels = (part[:500] for part in data["test"])
+    attacked = kad.attacks.PGD(0.2, seed=0)(kad.guard.load(root / "demo/classifier.keras"), images, labels)
+    with kad.serving.Server(root / "serving_model", port=0) as server, kad.serving.Client(server.address) as client:
+        clean, caught = client.predict(images), client.predict(attacked)
+    assert np.mean(clean["class_id"] == labels) > 0.93 and clean["is_adversarial"].mean() < 0.03
+    assert caught["is_adversarial"].mean() > 0.98
+
+
+def test_a_second_run_is_served_from_the_cache(root):
+    assert run(root).returncode == 0
+    assert ran(root) == set()
+    assert [entry.name for entry in (root / "serving_model").iterdir()] == ["1"]
+
+
+def test_a_guard_past_its_limits_is_not_pushed_and_the_log_says_why(root):
+    result = run(root, "--min-detection", 1.01)
+    assert ran(root) == {"EvaluateGuard", "Pusher"}
+    assert result.returncode == 1 and "below the limit of 101.0%" in result.stderr
+    assert [entry.name for entry in (root / "serving_model").iterdir()] == ["1"]
+
+
+def test_two_workers_give_the_same_examples_and_a_worse_guard_is_not_blessed(root):
+    before = sorted(root.glob("artifacts/GenerateAttacks/attacked/*"), key=lambda path: int(path.name))[-1]
+    result = run(root, "--workers", 2, "--fpr", 0.2, "--max-false-alarms", 1, "--detectors", "fast")
+    after = sorted(root.glob("artifacts/GenerateAttacks/attacked/*"), key=lambda path: int(path.name))[-1]
+    assert before != after and len(list(after.iterdir())) == len(list(before.iterdir())) > 1
+    for shard in before.iterdir():
+        assert np.array_equal(kad.Examples.load(shard).changes, kad.Examples.load(after / shard.name).changes)
+    assert result.returncode == 1 and "the last blessed guard's" in result.stdout
+
+
+def test_changed_files_change_the_digest(tmp_path):
+    (tmp_path / "cat").mkdir()
+    digests = set()
+    for name, content in (("a.png", b"1"), ("a.png", b"2"), ("b.png", b"2")):
+        (tmp_path / "cat" / name).write_bytes(content)
+        digests.add(kad.tfx.graph.digest(str(tmp_path)))
+    assert len(digests) == 3
+
+
+def test_a_model_without_a_keras_file_gets_the_line_to_add(tmp_path):
+    (tmp_path / "saved_model.pb").touch()
+    with pytest.raises(ValueError, match=r"model\.save\("):
+        storage.load_model(str(tmp_path))
+
+
+def test_the_stock_trainer_feeds_the_guard(data, tmp_path):
+    images, labels = (part[:1100] for part in data["test"])
+    np.savez(tmp_path / "small.npz", images=np.uint8(255 * images[:, 5:23, 5:23]), labels=labels)
+    program = f"""from tfx import v1 as tfx
+from keras_advdetect.tfx import classifier_components
+*steps, _ = classifier_components("small.npz", "cnn_r", (18, 18, 1), epochs=2)
+store = tfx.orchestration.metadata.sqlite_metadata_connection_config("metadata.sqlite")
+tfx.orchestration.LocalDagRunner().run(tfx.dsl.Pipeline("train", {str(tmp_path)!r}, store, steps))"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    classifier = kad.Classifier(storage.load_model(str(tmp_path / "Trainer/model")))
+    assert np.mean(classifier.predict(images[:, 5:23, 5:23]).argmax(1) == labels) > 0.5
+
+
+def test_the_kubeflow_definition_compiles_with_gpus(tmp_path):
+    options = "--model resnet18 --shape 32 32 3 --data cifar10 --root /mnt/guard --image guard:1"
+    subprocess.run([sys.executable, PIPELINES / "vertex.py", *options.split()], cwd=tmp_path, check=True)
+    spec = json.loads((tmp_path / "guard-pipeline.json").read_text())["pipelineSpec"]
+    executors = spec["deploymentSpec"]["executors"]
+    on_gpu = {
+        name for name, each in executors.items() if "accelerator" in each.get("container", {}).get("resources", {})
+    }
+    assert on_gpu == {f"{name}_executor" for name in ("Trainer", "GenerateAttacks", "FitGuard", "EvaluateGuard")}

@@ -1,0 +1,107 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+from PIL import Image
+
+from keras_advdetect.cli import main
+from tests.conftest import NAMES
+
+
+def run(capsys, *words):
+    status = main([*map(str, words), "--json"])
+    out, err = capsys.readouterr()
+    return status, json.loads(out) if out else err
+
+
+@pytest.fixture(scope="module")
+def files(model, folder, tmp_path_factory):
+    root = tmp_path_factory.mktemp("cli")
+    model.save(root / "model.keras")
+    words = ["fit", root / "model.keras", folder, "-o", root / "guard.keras", "--fpr", "2%", "--detectors", "fast"]
+    assert main([*map(str, words), "--seed", "0", "--class-names", *NAMES]) == 0
+    return root / "model.keras", root / "guard.keras"
+
+
+def scanned(capsys, guard, folder, output):
+    status, facts = run(capsys, "scan", guard, folder, "--output", output)
+    assert status == 0
+    with output.open(encoding="utf-8", newline="") as file:
+        return facts, list(csv.DictReader(file))
+
+
+def test_scan_treats_files_as_fitting_did_and_goes_on_past_bad_ones(files, folder, data, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "mixed"))
+    (tmp_path / "mixed/.DS_Store").write_bytes(b"\0")
+    (tmp_path / "mixed/cut.PNG").write_bytes(next((folder / "n3").iterdir()).read_bytes()[:60])
+    Image.new("1", (9000, 9000)).save("huge.png")
+    facts, rows = scanned(capsys, files[1], ".", tmp_path / "out.csv")
+    assert (facts["pictures"], facts["unreadable"]) == (402, 2)
+    assert [(row["is_adversarial"], bool(row["error"])) for row in rows[:2]] == [("True", True)] * 2
+    assert "64,000,000 pixels" in rows[1]["error"]
+    assert not [cell for row in rows for cell in row.values() if cell.startswith(("=", "+", "-", "@"))]
+
+    order = [int(row["path"].rpartition("/")[2].removesuffix(".png")) for row in rows[2:]]
+    expected = keras.saving.load_model(files[1]).inspect(data["fit"][0][order])
+    assert [int(row["class_id"]) for row in rows[2:]] == expected["class_id"].tolist()
+    np.testing.assert_allclose(
+        [float(row["reconstruction_error"]) for row in rows[2:]], expected["reconstruction_error"], 1e-4
+    )
+
+
+def test_attacked_pictures_are_caught(files, folder, tmp_path, capsys):
+    _, made = run(capsys, "attack", files[1], folder, "--epsilon", "51/255", "--max-images", 40, "-o", tmp_path / "bad")
+    facts, _ = scanned(capsys, files[1], tmp_path / "bad", tmp_path / "out.csv")
+    assert made["misclassified"] > 30 and facts["pictures"] == 40 and facts["flagged"] > 35
+    assert run(capsys, "attack", files[1], folder, "-o", tmp_path / "bad")[0] == 2
+
+
+def test_calibrate_evaluate_and_export(files, data, tmp_path, capsys):
+    np.savez(digits := tmp_path / "digits.npz", images=data["test"][0][:500], labels=data["test"][1][:500])
+    guard = tmp_path / "loose.keras"
+    assert run(capsys, "calibrate", files[1], digits, "--fpr", "0.2", "-o", guard)[1]["fpr"] == 0.2
+    limits = "--no-adaptive", "--max-images", 8, "--max-false-alarms", "5%"
+    status, facts = run(capsys, "evaluate", guard, digits, *limits, "-o", tmp_path / "report.html")
+    assert status == 1 and "False alarms" in facts["breaches"][0] and (tmp_path / "report.html").exists()
+    assert run(capsys, "export", guard, tmp_path / "models") == (0, {"path": str(tmp_path / "models/1")})
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("fit {model} nowhere/ -o {tmp}/g.keras", "not a folder"),
+        ("fit {model} {tmp} -o {tmp}/g.keras", "empty"),
+        ("fit {model} {tmp} -o {model}", "would replace"),
+        ("fit {model} {tmp} -o {tmp}/g.h5", ".keras file"),
+        ("scan {model} {tmp} -o {tmp}/out.csv", "no detectors"),
+        ("scan {guard} {tmp} -o {tmp}/out.csv", "holds no pictures"),
+        ("evaluate {guard} {tmp} -o {tmp}/report.txt", ".html or .json"),
+        ("serve {tmp}", "no exported guard"),
+    ],
+)
+def test_mistakes_are_named_and_write_nothing(files, tmp_path, capsys, words, message):
+    status, error = run(capsys, *words.format(model=files[0], guard=files[1], tmp=tmp_path).split())
+    assert status == 2 and message in error and not list(tmp_path.iterdir())
+
+
+def test_a_mistake_is_one_line_with_no_tensorflow_noise(tmp_path, monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
+    (tmp_path / "guard.keras").write_text("not a model")
+    command = [sys.executable, "-m", "keras_advdetect_launcher", "export", "guard.keras", "models"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (
+        2,
+        "keras-advdetect export: guard.keras is not a whole .keras file.\n",
+    )
+
+
+def test_the_demo_catches_attacks_over_grpc(capsys):
+    status, facts = run(capsys, "demo")
+    rates = {name: each["hits"] / each["total"] for name, each in facts["flagged"].items()}
+    assert status == 0 and facts["accuracy"] > 0.93
+    assert rates["clean digits"] < 0.03 and rates["PGD"] > 0.98

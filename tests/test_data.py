@@ -1,0 +1,146 @@
+import io
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_datasets as tfds
+from PIL import Image
+
+import keras_advdetect as kad
+from keras_advdetect.classifier import read
+from keras_advdetect.data import fingerprints, pictures, records
+from tests import forms
+from tests.conftest import NAMES
+
+slices = tf.data.Dataset.from_tensor_slices
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self, images, labels):
+        super().__init__()
+        self.images, self.labels = images, labels
+
+    def __len__(self):
+        return len(self.images) // 50
+
+    def __getitem__(self, index):
+        return self.images[50 * index : 50 * index + 50], self.labels[50 * index : 50 * index + 50]
+
+
+def npz(images, labels, folder):
+    np.savez(folder / "digits.npz", x_train=forms.pictures(images)[..., 0], y_train=labels)
+    return folder / "digits.npz"
+
+
+def tfrecords(images, labels, folder):
+    with tf.io.TFRecordWriter(str(folder / "digits.tfrecord")) as writer:
+        for record in map(records.write, forms.pictures(images), labels):
+            writer.write(record)
+    return folder / "*.tfrecord"
+
+
+def stored_in_tfds(images, labels, folder):
+    features = {"image": tfds.features.Image(shape=images.shape[1:]), "label": tfds.features.ClassLabel(num_classes=10)}
+    splits = {"train": slices({"image": forms.pictures(images), "label": labels})}
+    tfds.dataset_builders.store_as_tfds_dataset(
+        "few_digits", "1.0.0", tfds.features.FeaturesDict(features), splits, data_dir=folder
+    )
+    return "few_digits"
+
+
+FORMS = {
+    "pair with a column": lambda x, y, _: (x, y[:, None]),
+    "one-hot, no channel axis": lambda x, y, _: (x[..., 0], np.eye(10)[y]),
+    "unbatched": lambda x, y, _: slices((x, y)),
+    "batched triples": lambda x, y, _: slices((x, y, np.ones(len(y)))).batch(28),
+    "dicts": lambda x, y, _: slices({"image": x, "label": y, "id": y}),
+    "endless and shuffled": lambda x, y, _: slices((x, y)).shuffle(400).repeat().batch(32),
+    "sorted by class": lambda x, y, _: slices((x[np.argsort(y)], np.sort(y))).batch(32),
+    "with copies": lambda x, y, _: (np.concatenate([x, x]), np.concatenate([y, y])),
+    "PyDataset": lambda x, y, _: Batches(x, y),
+    "npz": npz,
+    "TFRecords": tfrecords,
+    "TFDS": stored_in_tfds,
+}
+
+
+@pytest.fixture(scope="module")
+def classifier(model):
+    return kad.Classifier(model)
+
+
+@pytest.fixture(scope="module")
+def plain(classifier, data):
+    return read(classifier, tuple(part[:400] for part in data["fit"]), 1000)
+
+
+def assert_same(found, expected):
+    (rows, others) = (np.argsort(fingerprints(forms.pictures(each.images))) for each in (found, expected))
+    assert found.pixels == expected.pixels
+    np.testing.assert_allclose(found.images[rows], expected.images[others], atol=1e-6)
+    assert np.array_equal(found.labels[rows], expected.labels[others])
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_gives_the_same_images(classifier, plain, name, tmp_path, monkeypatch):
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))
+    assert_same(read(classifier, FORMS[name](plain.images, plain.labels, tmp_path), 1000), plain)
+
+
+def test_a_folder_gives_the_same_images_and_keeps_its_names(classifier, plain, folder):
+    found = read(classifier, kad.Folder(folder, NAMES), 1000)
+    assert_same(found, plain)
+    assert found.class_names == tuple(NAMES)
+    with pytest.raises(ValueError, match="label order"):
+        read(classifier, kad.Folder(folder, NAMES[1:] + NAMES[:1]), 1000)
+
+
+def test_pictures_get_the_scaling_that_suits_the_model(model, folder):
+    wide = kad.Classifier(forms.stack(keras.layers.Rescaling(1 / 255), model))
+    assert read(wide, kad.Folder(folder, NAMES), 1000).pixels.bounds == ((0,), (255,))
+
+
+def test_without_labels_the_models_answers_stand_in(classifier, plain):
+    found = read(classifier, plain.images, 1000)
+    assert np.array_equal(found.labels, classifier.predict(found.images).argmax(1))
+
+
+def test_a_small_sample_of_a_sorted_stream_covers_the_classes(classifier, data):
+    found = read(classifier, FORMS["sorted by class"](*data["test"], None), 100)
+    assert len(found) == 100 and len(set(found.labels)) == 10
+
+
+def encoded(image, kind, **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return io.BytesIO(file.getvalue())
+
+
+GREY = np.uint8(np.add.outer(np.arange(20) * 9, np.arange(30) * 2))
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [
+        ("L", "PNG"),
+        ("P", "PNG"),
+        ("RGBA", "PNG"),
+        ("LA", "PNG"),
+        ("CMYK", "TIFF"),
+        ("CMYK", "JPEG"),
+        ("RGB", "BMP"),
+        ("RGB", "WEBP"),
+    ],
+)
+def test_each_kind_of_picture_reads_the_same(mode, kind):
+    found = pictures.read(
+        encoded(Image.fromarray(GREY).convert(mode), kind, quality=100, lossless=True)
+        if kind != "TIFF"
+        else encoded(Image.fromarray(GREY).convert(mode), kind)
+    )
+    assert np.abs(found.astype(int) - GREY[..., None]).max() <= 2 and found.shape == (20, 30, 3)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_16_bits_are_scaled_not_clipped(kind):
+    assert np.array_equal(pictures.read(encoded(Image.fromarray(np.uint16(GREY) * 257), kind))[..., 0], GREY)
