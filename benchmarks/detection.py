@@ -142,9 +142,7 @@ def main() -> None:
     for name in ("default", "fast"):
         flags = parts[name]["clean"][:, -1]
         worst = max(flags[truth == label].mean() for label in np.unique(truth))
-        text.append(
-            f"At its own threshold, {name} flags {metrics.Rate.of(flags)} of clean images, and {worst:.1%} of the worst class.\n"
-        )
+        text.append(f"At its own threshold, {name} flags {metrics.Rate.of(flags)}, and {worst:.1%} of its worst class.")
     common.publish(folder / "table.md", "\n".join(text))
 
 

@@ -83,7 +83,9 @@ def warped(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     cos, sin, x, y = zoom * np.cos(angle), zoom * np.sin(angle), (width - 1) / 2, (height - 1) / 2
     right, down = rng.uniform(-0.04, 0.04, (2, count)) * [[width], [height]]
     transforms = [cos, -sin, x - cos * x + sin * y + right, sin, cos, y - sin * x - cos * y + down, 0 * cos, 0 * cos]
-    return np.asarray(keras.ops.image.affine_transform(images, np.float32(transforms).T, "bilinear", "nearest"))
+    return np.asarray(
+        keras.ops.image.affine_transform(images, np.array(transforms, np.float32).T, "bilinear", "nearest")
+    )
 
 
 def uniform_noise(images: np.ndarray, rng: np.random.Generator, strength: float = 1) -> np.ndarray:
@@ -91,4 +93,4 @@ def uniform_noise(images: np.ndarray, rng: np.random.Generator, strength: float 
 
 
 def _signs(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return rng.choice(np.float32([-1, 1]), (len(images), 1, 1, 1))
+    return rng.choice(np.array([-1, 1], np.float32), (len(images), 1, 1, 1))

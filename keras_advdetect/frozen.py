@@ -60,7 +60,7 @@ class _Pending:
 
 
 def _step(gradients: bool, operation: Any, *args: Any, **kwargs: Any) -> Any:
-    kind, x = type(operation), args[0] if args else None
+    kind, x = type(operation), (*args, None)[0]
     if ends := graph.ends(operation):
         return graph.replay(*ends, x, functools.partial(_step, gradients))
     if getattr(operation, "data_format", None) == "channels_last":
@@ -72,8 +72,8 @@ def _step(gradients: bool, operation: Any, *args: Any, **kwargs: Any) -> Any:
             return pending if linear else operation.activation(_compute(pending))
         if kind is keras.layers.Conv2D and operation.groups > 1:
             return _grouped(operation, _compute(x))
-    foldable = isinstance(x, _Pending) and x.kernel is not None
-    if kind is keras.layers.BatchNormalization and foldable and operation.axis in (-1, 3):
+    norm = kind is keras.layers.BatchNormalization and operation.axis in (-1, 3)
+    if norm and isinstance(x, _Pending) and x.kernel is not None:
         return _fold(operation, x)
     args, kwargs = keras.tree.map_structure(_compute, (args, kwargs))
     constants = [(weight, tf.constant(_value(weight))) for weight in getattr(operation, "variables", ())]

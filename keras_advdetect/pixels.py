@@ -32,6 +32,11 @@ def guess_bounds(images: np.ndarray) -> Bounds:
         slack = 1e-5 * usual_high
         if usual_low - slack <= low and high <= usual_high + slack and reach >= least_reach:
             return as_bounds((usual_low, usual_high))
+    return own_bounds(images)
+
+
+def own_bounds(images: np.ndarray) -> Bounds:
+    """Each channel's least and greatest value."""
     lows, highs = (extreme(images, axis=(0, 1, 2)) for extreme in (np.min, np.max))
     return as_bounds((lows, np.where(highs > lows, highs, lows + 1)))
 
@@ -131,7 +136,7 @@ def usual_scalings(shape: tuple[int, ...], dtype: str) -> list[Pixels]:
     ranges: list[Any] = [(0, 1), (0, 255), (-1, 1)] if "float" in dtype else [(0, 255)]
     channels = (*shape, 1)[2]
     # Means and deviations of ImageNet and CIFAR-10, or of MNIST.
-    standards = {
+    standards: dict[int, Any] = {
         3: [((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), ((0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.261))],
         1: [((0.1307,), (0.3081,))],
     }

@@ -24,7 +24,10 @@ def files(model, folder, tmp_path_factory):
     root = tmp_path_factory.mktemp("cli")
     model.save(root / "model.keras")
     words = ["fit", root / "model.keras", folder, "-o", root / "guard.keras", "--fpr", "2%", "--detectors", "fast"]
-    assert main([*map(str, words), "--seed", "0", "--class-names", *NAMES]) == 0
+    # In a fresh process, where Keras has not yet handed out the names that the saved layers have.
+    subprocess.run(
+        [sys.executable, "-m", "keras_advdetect_launcher", *words, "--seed", "0", "--class-names", *NAMES], check=True
+    )
     return root / "model.keras", root / "guard.keras"
 
 

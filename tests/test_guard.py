@@ -126,7 +126,7 @@ def test_false_alarms_hold_when_the_classifier_has_memorised_the_images(data):
         (lambda x, y: {"ds": (x * np.nan, y)}, "NaN"),
         (lambda x, y: {"ds": (x, y + 5)}, "classes 0 to 9"),
         (lambda x, y: {"ds": (x, (y + 1) % 10)}, "label order"),
-        (lambda x, y: {"ds": (x * 255 - 255, y)}, "cause is the pixel range"),
+        (lambda x, y: {"ds": (x / 255, y)}, "cause is the pixel range"),
         (lambda x, y: {"ds": (x, np.ones((len(y), 10)))}, "multi-label"),
         (lambda x, y: {"bounds": (0, 0.5)}, "outside the bounds"),
         (lambda x, y: {"taps": ["nowhere"]}, "No layer named"),

@@ -77,7 +77,7 @@ class Attack(abc.ABC):
                         f"Received: {name}={value}"
                     )
                 object.__setattr__(self, name, tuple(amounts.tolist()) if amounts.ndim else float(amounts))
-            elif name in self.COUNTS and not (isinstance(value, numbers.Integral) and value > 0):
+            elif name in self.COUNTS and not (isinstance(value, numbers.Integral) and int(value) > 0):
                 raise ValueError(f"`{name}` must be a whole number above zero. Received: {name}={value}")
             elif name == "norm":
                 norm = {"inf": math.inf, "linf": math.inf, "l2": 2, "2": 2, "l1": 1, "1": 1}.get(
@@ -128,7 +128,9 @@ class Attack(abc.ABC):
         for start in range(0, len(inputs), size):
             batch = {name: values[start : start + size] for name, values in rows.items()}
             attacked = run(
-                *tf.nest.map_structure(tf.constant, (batch, counts, pixels.low, pixels.high, np.int32([seed, start])))
+                *tf.nest.map_structure(
+                    tf.constant, (batch, counts, pixels.low, pixels.high, np.array([seed, start], np.int32))
+                )
             ).numpy()
             result[start : start + size] = attacked.round() if whole else attacked
             on_batch(len(attacked))

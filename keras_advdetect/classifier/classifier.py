@@ -14,7 +14,7 @@ from keras_advdetect import frozen, graph
 from keras_advdetect.classifier import outputs
 from keras_advdetect.classifier import taps as tapping
 from keras_advdetect.classifier.batches import batched
-from keras_advdetect.classifier.snapshot import Snapshot
+from keras_advdetect.classifier.snapshot import COPY, Snapshot
 from keras_advdetect.pixels import Bounds, Pixels, as_bounds, guess_bounds
 
 Tensor = Any
@@ -35,6 +35,7 @@ class Classifier:
     """
 
     judge: Callable[[Tensor], Any] | None = None
+    _freeze: Callable[..., Callable[[Any], Any]]
 
     def __init__(self, model: Any, *, bounds: Any = None, taps: Sequence[str] | None = None) -> None:
         if isinstance(source := getattr(model, "classifier", None), Classifier) or isinstance(model, Classifier):
@@ -65,7 +66,7 @@ class Classifier:
         self = cls.__new__(cls)
         self.network, self.decoder, self.dtype, self.bounds = network, decoder, pixels.dtype, pixels.bounds
         self._images, self.compiled, self._freeze = network.inputs[0], {}, frozen.freeze
-        self._named = {layer.name: [layer.output] for layer in network.layers}
+        self._named = {layer.name.partition(COPY)[0]: [layer.output] for layer in network.layers}
         return self
 
     def within(self, pixels: Pixels) -> "Classifier":
@@ -123,7 +124,7 @@ class Classifier:
         self._freeze = frozen.freeze
         # Blank, faint and bright images: only probabilities stay within [0, 1] on all of them.
         probes = np.random.default_rng(0).random((3, *(side or 64 for side in shape)), np.float32)
-        probes = (probes.T * np.float32([0, 1, 255])).T.astype(self.dtype if self.dtype == "uint8" else "float32")
+        probes = (probes.T * np.array([0, 1, 255])).T.astype(self.dtype if self.dtype == "uint8" else "float32")
         expected = _only_output(
             model(keras.tree.pack_sequence_as(_structure(model), [tf.constant(probes)]), training=False)
         )

@@ -10,7 +10,7 @@ import numpy as np
 from keras_advdetect import data
 from keras_advdetect.classifier.batches import batch_size
 from keras_advdetect.classifier.classifier import Classifier
-from keras_advdetect.pixels import Pixels, usual_scalings
+from keras_advdetect.pixels import Pixels, own_bounds, usual_scalings
 
 MAX_BYTES = 1 << 30  # of images held at once
 DEFAULT_SIDE = 224  # for picture files, where the model takes any size
@@ -109,17 +109,18 @@ def _check_accuracy(classifier: Classifier, probe: Labelled) -> None:
     answers, count = classifier.predict(probe.images).argmax(1), classifier.num_classes
     accuracy = float(np.mean(answers == probe.labels))
     # What the same answers would score if they had nothing to do with the images.
-    chance = np.bincount(answers, minlength=count) @ np.bincount(probe.labels, minlength=count) / len(probe) ** 2
+    chance = float(np.mean(np.bincount(answers, minlength=count)[probe.labels])) / len(probe)
     skill = (accuracy - chance) / max(1 - chance, 1e-6)
     if skill > 0.5 or accuracy > 0.9 or len(probe) < 20:
         return
-    pictures = probe.pixels.to_pictures(probe.images)
+    # Stretched over their own range, since images that were scaled twice fill little of their bounds.
+    pictures = dataclasses.replace(probe.pixels, bounds=own_bounds(probe.images)).to_pictures(probe.images)
     scalings = usual_scalings(probe.pixels.shape, classifier.dtype)
     scores = [_accuracy(classifier, each.from_pictures(pictures), probe.labels) for each in scalings]
     best, groups = scalings[int(np.argmax(scores))], np.unique(probe.labels)
     relabelled = sum(np.bincount(answers[probe.labels == label]).max() for label in groups) / len(probe)
     if max(scores) > accuracy + 0.3 * (1 - chance):
-        cause = "channel order" if best.bounds == probe.pixels.bounds else "pixel range"
+        cause = "channel order" if best.bgr != probe.pixels.bgr else "pixel range"
         cause = f"The likely cause is the {cause}: it gets {max(scores):.0%} right with images in {best}."
     elif skill > 0.15:
         return  # a weak classifier, rather than a mistake
@@ -128,5 +129,6 @@ def _check_accuracy(classifier: Classifier, probe: Labelled) -> None:
     else:
         cause = "Check the pixel range, the channel order and the label order, and that the model is trained."
     raise ValueError(
-        f"The classifier is near chance on this data, with {accuracy:.0%} right on images in {probe.pixels}. {cause}"
+        f"The classifier is near chance on this data, with {accuracy:.0%} right on values from "
+        f"{probe.images.min():.3g} to {probe.images.max():.3g}. {cause}"
     )

@@ -12,6 +12,8 @@ from keras_advdetect import graph
 
 Tensor = Any
 
+COPY = "_copy"
+
 
 class Snapshot:
     """A `graph.replay` step that calls a copy of each layer, and opens the models and blocks that it meets."""
@@ -76,7 +78,8 @@ class Snapshot:
         if id(operation) in self._copies:
             return self._copies[id(operation)][0](*args, **kwargs)
         self._names[operation.name] += 1
-        name = operation.name + f"_copy{self._names[operation.name]}" * (self._names[operation.name] > 1)
+        # A loaded model's layers have names that Keras will hand out again, to the layers added beside them.
+        name = f"{operation.name}{COPY}{self._names[operation.name]}"
         try:
             copy = rebuild(operation, name)
             result = copy(*args, **kwargs)
@@ -132,10 +135,12 @@ def unloadable(model: keras.Model) -> list[str]:
     for layer in graph.sublayers(model):
         if isinstance(layer, Borrowed):
             problems.add(f"{layer.kind.__name__} needs a `get_config` that rebuilds it")
-        parts = [type(layer), getattr(layer, "function", None), getattr(layer, "activation", None)]
+        parts: list[Any] = [type(layer), getattr(layer, "function", None), getattr(layer, "activation", None)]
         for part in filter(lambda part: inspect.isclass(part) or inspect.isfunction(part), parts):
             if part.__name__ == "<lambda>":
-                problems.add(f"layer {layer.name} holds a Python lambda: replace it with a registered function")
+                problems.add(
+                    f"layer {layer.name.partition(COPY)[0]} holds a Python lambda: replace it with a registered function"
+                )
             elif part.__module__.split(".")[0] != "keras" and ">" not in keras.saving.get_registered_name(part):
                 culprit = layer.kind if part is Borrowed else part
                 problems.add(f"{culprit.__name__} needs `@keras.saving.register_keras_serializable()`")

@@ -12,7 +12,8 @@ COUNT = 4
 
 def find(images: KerasTensor, logits: KerasTensor) -> list[KerasTensor]:
     """The end of each of the last stages: where a single tensor passes, and its size is about to change."""
-    learned, candidates = set(), []
+    learned: set[int] = set()
+    candidates = []
     for node in graph.nodes([images], [logits]):
         if _learns(node) or any(id(tensor) in learned for tensor in node.input_tensors):
             learned.update(map(id, node.outputs))

@@ -30,7 +30,7 @@ def parse(record: bytes, shape: Sequence[Any], resize: Callable[[np.ndarray], An
     features = tf.train.Example.FromString(record).features.feature
     label = next((features[key].int64_list.value[0] for key in LABEL_KEYS if key in features), None)
     if VALUES_KEY in features:
-        return np.float32(features[VALUES_KEY].float_list.value).reshape(shape), label
+        return np.array(features[VALUES_KEY].float_list.value, np.float32).reshape(shape), label
     file = next((features[key].bytes_list.value[0] for key in PICTURE_KEYS if key in features), None)
     if file is None:
         raise ValueError(

@@ -44,7 +44,7 @@ def once(source: Source, plenty: int = PLENTY) -> Iterator[Batch]:
         repeats = 0 if fresh.any() else repeats + len(images)
         if fresh.any():
             yield images[fresh], None if labels is None else labels[fresh]
-            switches += len(images) if labels is None else np.count_nonzero(np.diff(labels, prepend=last or 0))
+            switches += len(images) if labels is None else int(np.count_nonzero(np.diff(labels, prepend=last or 0)))
             last = None if labels is None else labels[-1]
         shuffled = switches > len(seen) / 50
         if repeats >= REPEATS or len(seen) >= (plenty if shuffled else MAX_IMAGES):

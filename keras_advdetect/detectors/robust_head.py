@@ -1,4 +1,8 @@
-"""Asymmetric adversarial training, after GAT (Yin, Kolouri and Rohde, 2020)."""
+"""A detector that trains against attacks on itself, after GAT (Yin, Kolouri and Rohde, 2020).
+
+GAT has one detector for each class, which learns to refuse attacked images of the others. With a few thousand images
+and short attacks, letting the classes compete in one softmax lets fewer attacks through.
+"""
 
 import dataclasses
 import math
@@ -9,11 +13,12 @@ import tensorflow as tf
 from keras import layers, ops
 
 from keras_advdetect import changes
-from keras_advdetect.detectors.base import Detector, Score, Training
+from keras_advdetect.detectors.base import Detector, Score, Seen, Training
 from keras_advdetect.detectors.learning import Dice, Tensor, initializer, minimize
 
 BATCH_SIZE = 64
 MAX_SIDE = 32  # larger images are averaged down, which no attack within the budget can get around
+MAX_STEPS = 10_000
 WARPS = 12  # copies of each image, since this kind of training needs far more images than users bring
 
 
@@ -21,8 +26,7 @@ WARPS = 12  # copies of each image, since this kind of training needs far more i
 class RobustHead(Detector):
     """A small network that says how much an image looks like the class it was given, and is hard to sway.
 
-    For each class it learns to accept that class's clean images, and to refuse every other image even after an attack
-    on itself. Its training never runs the classifier.
+    It need not name an attacked image's class, only doubt the wrong one. Its training never runs the classifier.
 
     Attributes:
         epsilon: The L∞ budget to withstand. By default, one at which the classifier is all but always fooled.
@@ -30,7 +34,7 @@ class RobustHead(Detector):
     """
 
     epsilon: float | None = None
-    epochs: float = 300
+    epochs: float = 200
 
     name = "robust_head"
     needs_attacks = False
@@ -41,31 +45,37 @@ class RobustHead(Detector):
         originals, classes = np.asarray(shrink(training.originals)), training.classifier.num_classes
         changed = [changes.everyday(changes.warped(originals, training.rng), training.rng) for _ in range(WARPS // 4)]
         warps = [changes.warped(originals, training.rng) for _ in range(WARPS)]
-        network = _network(originals.shape[1:], classes, training.rng)
-        self._train(network, np.concatenate([originals, originals, *changed, *warps]), training)
-        return lambda seen: -ops.sum(network(shrink(seen.images)) * ops.one_hot(seen.classes, classes), 1)
+        epsilon = self.epsilon or training.budget
+        network = _network(originals.shape[1:], classes, min(epsilon, 0.3), training.rng)
+        self._train(network, np.concatenate([originals, originals, *changed, *warps]), 1.1 * epsilon, training)
 
-    def _train(self, network: keras.Model, pool: np.ndarray, training: Training) -> None:
+        def doubt(seen: Seen) -> Tensor:
+            logits, given = network(shrink(seen.images)), ops.one_hot(seen.classes, classes)
+            return ops.logsumexp(logits - 1e4 * given, 1) - ops.sum(logits * given, 1)
+
+        return doubt
+
+    def _train(self, network: keras.Model, pool: np.ndarray, epsilon: float, training: Training) -> None:
         images, labels, classes = tf.constant(pool), tf.constant(training.labels), network.output_shape[1]
-        steps = max(math.ceil(self.epochs * len(labels) / BATCH_SIZE), 20)
-        epsilon = 1.1 * (training.budget if self.epsilon is None else self.epsilon)
+        steps = int(np.clip(self.epochs * len(labels) / BATCH_SIZE, 20, MAX_STEPS))
 
         def loss(dice: Dice) -> Tensor:
             rows = dice.below(len(pool), [BATCH_SIZE])
             clean, own = tf.gather(images, rows), tf.one_hot(tf.gather(labels, rows % len(labels)), classes)
-            # The budget grows at first: a network that starts at the full one learns to refuse everything.
+
+            def error(batch: Tensor) -> Tensor:
+                return tf.nn.softmax_cross_entropy_with_logits(own, network(batch))
+
+            # The budget grows at first: a network that starts at the full one learns nothing.
             radius = epsilon * tf.minimum(tf.cast(dice.step, tf.float32) / (0.1 * steps), 1)
             low, high = tf.maximum(clean - radius, 0), tf.minimum(clean + radius, 1)
-            plain = network(clean)
-            # Aim mostly at the classes that come closest to accepting the image.
-            luck = -tf.math.log(-tf.math.log(dice.uniform(own.shape, 1e-6, 1 - 1e-6)))
-            target = tf.one_hot(tf.argmax(plain / 3 + luck - 1e9 * own, 1), classes)
-            attacked = tf.clip_by_value(clean + radius * dice.uniform(clean.shape, -1, 1), low, high)
-            for length in (1.0, 0.6, 0.4, 0.3):
-                (gradient,) = tf.gradients(network(attacked) * target, attacked)
+            # Few start far out, or it would learn to spot the start's noise, which an attacker can leave out.
+            attacked = clean + radius * dice.uniform(clean.shape, -1, 1) * dice.uniform((BATCH_SIZE, 1, 1, 1)) ** 3
+            attacked = tf.clip_by_value(attacked, low, high)
+            for length in (0.6, 0.5, 0.3, 0.2):
+                (gradient,) = tf.gradients(error(attacked), attacked)
                 attacked = tf.stop_gradient(tf.clip_by_value(attacked + length * radius * tf.sign(gradient), low, high))
-            accept, refuse = own * tf.nn.softplus(-plain), (1 - own) * tf.nn.softplus(network(attacked))
-            return tf.reduce_sum(accept + refuse) / BATCH_SIZE
+            return tf.reduce_mean(error(attacked) + 0.3 * error(clean))
 
         minimize(
             loss,
@@ -79,9 +89,11 @@ class RobustHead(Detector):
         )
 
 
-def _network(shape: tuple[int, ...], classes: int, rng: np.random.Generator) -> keras.Model:
+def _network(shape: tuple[int, ...], classes: int, epsilon: float, rng: np.random.Generator) -> keras.Model:
     images = keras.Input(shape)
-    x = layers.Rescaling(4, -2)(images)
+    # Black and white stay as they are under any change within the budget, but for a faint slope that keeps a gradient.
+    sharp = 8 / epsilon
+    x = (ops.softplus(sharp * (images - epsilon)) - ops.softplus(sharp * (images - 1 + epsilon))) * (3 / sharp) - 0.5
     for filters in (32, 64):
         x = layers.Conv2D(filters, 4, 2, "same", activation="relu", kernel_initializer=initializer(rng))(x)
     x = layers.Dense(256, "relu", kernel_initializer=initializer(rng))(layers.Flatten()(x))

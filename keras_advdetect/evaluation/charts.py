@@ -46,7 +46,7 @@ def _by_budget(axes: Axes, trials: Sequence[Trial], worst: dict[str, Any] | None
     """Detection, or with `worst`, undetected success. One axis can show one norm, so it is the most used."""
     norms = collections.Counter(trial.budget[0] for trial in trials if trial.budget)
     budgets = sorted({t.budget for t in trials if t.budget and t.budget[0] == norms.most_common(1)[0][0]})
-    lines = collections.defaultdict(list)
+    lines: dict[str, list[Any]] = collections.defaultdict(list)
     for trial in trials:
         rate = Rate.of(trial.undetected() if worst else ~trial.undetected()[trial.fooled()])
         if trial.threat == "classifier" and trial.budget in budgets and rate.total:
@@ -66,7 +66,7 @@ def _roc(axes: Axes, clean: np.ndarray, attacked: dict[str, np.ndarray]) -> None
     alarms = np.geomspace(1 / len(clean), 1, 120)
     for label, scores in attacked.items():
         axes.plot(alarms, np.mean(scores > np.quantile(clean, 1 - alarms)[:, None], 1), label=label)
-    axes.axvline(max(np.mean(clean > 0), alarms[0]), color="black", linestyle=":", label="threshold")
+    axes.axvline(max(float(np.mean(clean > 0)), 1 / len(clean)), color="black", linestyle=":", label="threshold")
     axes.set(xscale="log", xlabel="false alarms", ylabel="detected", ylim=(-0.03, 1.03))
     axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -74,7 +74,7 @@ def _roc(axes: Axes, clean: np.ndarray, attacked: dict[str, np.ndarray]) -> None
 
 def _histograms(axes: Axes, clean: np.ndarray, attacked: dict[str, np.ndarray]) -> None:
     low, high = np.quantile(np.concatenate([clean, *attacked.values()]), [0, 0.995])
-    edges = np.linspace(min(low, 0) - 1e-3, max(high, 0) + 1e-3, 60)
+    edges = np.linspace(min(low, 0) - 1e-3, max(high, 0) + 1e-3, 60).tolist()
     for label, scores in {**attacked, "clean": clean}.items():
         style: dict[str, Any] = {"color": "grey", "alpha": 0.4} if label == "clean" else {"histtype": "step"}
         axes.hist(

@@ -33,7 +33,7 @@ class Report:
         notes: Sequence[str],
     ) -> None:
         card = bench.guard.card
-        self._figures = {
+        self._figures: dict[str, Any] = {
             "guard": {"detectors": list(card.detectors), "fitted_on": list(card.attacks), "fpr": card.fpr},
             "clean": figures.clean_figures(clean.labels, outputs, card.class_names),
             "ordinary_changes": {name: figures.rate("false_alarm_rate", value) for name, value in ordinary.items()},

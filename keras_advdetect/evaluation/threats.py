@@ -86,7 +86,7 @@ def _own_guard(bench: Bench, spare: Labelled) -> GuardedModel:
     known = {getattr(detectors, name) for name in detectors.__all__}
     alike = [kind() for name in bench.guard.card.detectors for kind in known if getattr(kind, "name", None) == name]
     # Hardening would take most of the report's time, so the attacker's own gets a tenth of the training.
-    alike = [detectors.RobustHead(epochs=30) if each.stands_alone else each for each in alike]
+    alike = [detectors.RobustHead(epochs=20) if each.stands_alone else each for each in alike]
     return fit_detectors(
         bench.guard.classifier,
         spare[: max(3 * batch_size(spare.pixels.shape), MIN_SPARE)],

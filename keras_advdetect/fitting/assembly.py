@@ -42,7 +42,7 @@ def choose(detectors: Detectors) -> list[Detector]:
         if (detectors or "default") not in PRESETS:
             raise ValueError(f"`detectors` must be one of {list(PRESETS)}, or a list. Received: {detectors!r}")
         return list(PRESETS[detectors or "default"])
-    chosen = list(detectors) if isinstance(detectors, Sequence) else [detectors]
+    chosen: list[Any] = list(detectors) if isinstance(detectors, Sequence) else [detectors]
     if not chosen or not all(isinstance(detector, Detector) for detector in chosen):
         raise ValueError(f"`detectors` must hold one or more instances of `Detector`. Received: {detectors!r}")
     if sum(type(detector).view is not Detector.view for detector in chosen) > 1:

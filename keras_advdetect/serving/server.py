@@ -101,6 +101,8 @@ class _Service(prediction_service_pb2_grpc.PredictionServiceServicer, model_serv
                 outputs = self._run(self.model.signatures[name], request) if context.is_active() else {}
         except (ValueError, tf.errors.InvalidArgumentError) as error:
             context.abort(Code.INVALID_ARGUMENT, _reason(error))
+        except TypeError:  # TensorFlow quotes a bad example in its error, and then cannot decode that as text
+            context.abort(Code.INVALID_ARGUMENT, "Could not parse the input.")
         finally:
             self.admitted.release()
         spec = {"name": self.name, "version": {"value": self.version}, "signature_name": name}

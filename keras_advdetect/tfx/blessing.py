@@ -37,4 +37,5 @@ class LastOtherBlessed(LatestBlessedModelStrategy):
     def resolve_artifacts(self, store: Any, input_dict: dict[str, list[Any]]) -> Any:
         current = {artifact.id for artifact in input_dict["current"]}
         others = [artifact for artifact in input_dict["model"] if artifact.id not in current]
-        return super().resolve_artifacts(store, {"model": others, "model_blessing": input_dict["model_blessing"]})
+        history = {"model": others, "model_blessing": input_dict["model_blessing"]}
+        return {**input_dict, **super().resolve_artifacts(store, history)}
