@@ -41,8 +41,7 @@ class Victim:
 
     def judged(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, the guard's score, which is above zero where it flags, and its reconstruction error."""
-        assert self.classifier.judge is not None
-        return self.classifier.judge(self.from_unit(images))
+        return self.classifier.judged(self.from_unit(images))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,8 @@ from keras_advdetect.pixels import Bounds, Pixels, as_bounds, guess_bounds
 
 Tensor = Any
 
+MAX_BRIEFLY_FROZEN = 2_000_000  # weights
+
 
 class Classifier:
     """A flat, float32 copy of a Keras image classifier. Training the model later does not touch it.
@@ -31,10 +33,10 @@ class Classifier:
     Attributes:
         network: Maps images to `{"logits": ..., "taps": [...]}`, and `"code"` if there is a decoder.
         decoder: The model's own decoder, from `[code, classes]` to images, or None.
-        judge: For the classifier inside a guard, a graph from images to the logits, the score and the error.
+        judge: For the classifier inside a guard, the guard's input, and its logits, score and error.
     """
 
-    judge: Callable[[Tensor], Any] | None = None
+    judge: tuple[KerasTensor, Any] | None = None
     _freeze: Callable[..., Callable[[Any], Any]]
 
     def __init__(self, model: Any, *, bounds: Any = None, taps: Sequence[str] | None = None) -> None:
@@ -73,6 +75,14 @@ class Classifier:
         """The same classifier with its bounds settled, so that they do not depend on the batch at hand."""
         return Classifier(self, bounds=pixels.bounds)
 
+    def briefly(self) -> "Classifier":
+        """The same classifier, for many short attacks. Freezing a large one costs each of them seconds and a gigabyte."""
+        if self.network.count_params() < MAX_BRIEFLY_FROZEN:
+            return self
+        twin = Classifier(self)
+        twin._freeze, twin.compiled = frozen.live, self.compiled.setdefault("briefly", {})
+        return twin
+
     @property
     def num_classes(self) -> int:
         return self.network.output["logits"].shape[1]
@@ -84,6 +94,11 @@ class Classifier:
     def logits(self, images: Tensor) -> Tensor:
         """The logits of float32 images, for use inside `tf.function`."""
         return self._freeze(self._images, self.network.output["logits"])(images)
+
+    def judged(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """As `logits`, with the score and the reconstruction error of the guard around this classifier."""
+        assert self.judge is not None
+        return self._freeze(*self.judge)(images)
 
     def features(self, images: Tensor) -> list[Tensor]:
         """As `logits`, with the taps before them."""
@@ -148,7 +163,7 @@ class Classifier:
         ends = {key: value for key, value in ends.items() if keras.tree.flatten(value) and value is not None}
         self.network = keras.Model(self._images, ends, name="classifier")
         self.network.trainable = False
-        self.compiled: dict[Any, Callable[..., Any]] = {}  # traced functions, which live as long as their weights
+        self.compiled: dict[Any, Any] = {}  # traced functions, which live as long as their weights
 
 
 class _Follower:

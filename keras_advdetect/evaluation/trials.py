@@ -77,7 +77,9 @@ class Bench:
         if attack.targeted and targets is None:
             targets = self.rivals[rows, self.rng.integers(self.rivals.shape[1], size=len(rows))]
         images = np.clip(self.clean.images[rows], self.clean.pixels.low, self.clean.pixels.high)
-        return attack(model or self.guard, images, self.clean.labels[rows] if targets is None else targets)
+        return attack(
+            (model or self.guard).classifier.briefly(), images, self.clean.labels[rows] if targets is None else targets
+        )
 
     def run(self, threat: Threat, attack: Attack, rows: np.ndarray, note: str = "", **options: Any) -> np.ndarray:
         """Attack some of the images and record the results."""

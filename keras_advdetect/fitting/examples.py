@@ -91,7 +91,7 @@ def generate_examples(
     clean = read(classifier, ds, MAX_IMAGES, int(rng.integers(2**30)))
     clean = clean[: fitting_limit(clean.images[0].size)]
     pixels, recipe = clean.pixels, recipe or Recipe.measure(classifier, clean)
-    classifier = classifier.within(pixels)
+    classifier = classifier.within(pixels).briefly()
     fingerprints = data.fingerprints(clean.images)
     if recipe.memorised:
         images = np.where(rng.random(len(clean)) < 0.6, familiar.warped(clean, rng).T, clean.images.T).T

@@ -43,7 +43,7 @@ class Recipe:
     def measure(cls, classifier: Classifier, clean: Labelled) -> "Recipe":
         pixels, images = clean.pixels, clean.images[: max(batch_size(clean.pixels.shape) // 4, 16)]
         logits, mirrored = classifier.predict(images), classifier.predict(images[:, :, ::-1])
-        fooling = DeepFool(candidates=1)(classifier.within(pixels), images)
+        fooling = DeepFool(candidates=1)(classifier.within(pixels).briefly(), images)
         change = pixels.to_unit(fooling) - pixels.to_unit(images)
         return cls(
             scale=float(np.clip(1.5 * np.median(np.sqrt(np.mean(change**2, (1, 2, 3)))), 0.5 / 255, 0.15)),

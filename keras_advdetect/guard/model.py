@@ -11,8 +11,8 @@ import keras
 import numpy as np
 from keras import KerasTensor
 
-from keras_advdetect import calibration, data, frozen
-from keras_advdetect.classifier import Classifier, Labelled, batched, familiar, read
+from keras_advdetect import calibration, data
+from keras_advdetect.classifier import Classifier, Labelled, batched, batches, familiar, read
 from keras_advdetect.classifier.snapshot import unloadable
 from keras_advdetect.files import PathLike, replacing
 from keras_advdetect.guard.card import FORMAT_VERSION, Card
@@ -40,13 +40,17 @@ class GuardedModel(keras.Model):
             network, decoder = self.get_layer("classifier"), self.get_layer("decoder")
             self._classifier = Classifier.from_parts(network, decoder, self.card.pixels)
             ends = self.get_layer("logits").output, self.output["score"], self.output["reconstruction_error"]
-            self._classifier.judge = frozen.freeze(self.input, ends)
+            self._classifier.judge = self.input, ends
         return self._classifier
 
     @property
     def detector_scores(self) -> KerasTensor:
         """The symbolic `(N, detectors)` parts that add up to the score, before the threshold is taken off."""
         return self.get_layer("evidence").output
+
+    def predict(self, x: Any, batch_size: int | None = None, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
+        """As Keras's, with a batch size that suits the images: 32 is too few digits, and too many photos."""
+        return super().predict(x, batch_size or batches.batch_size(self.card.pixels.shape), *args, **kwargs)
 
     def inspect(self, images: np.ndarray) -> dict[str, np.ndarray]:
         """As `predict`, with `logits` and `detector_scores` too."""

@@ -22,7 +22,9 @@ def signatures(guard: GuardedModel, details: bool) -> dict[str, Signature]:
     pixels, size = guard.card.pixels, math.prod(guard.card.pixels.shape)
     names = [*OUTPUTS, *["score", "probabilities", "detector_scores"] * details]
     ends = {name: {**guard.output, "detector_scores": guard.detector_scores}[name] for name in names}
-    judge = tf.function(frozen.freeze(guard.input, ends, gradients=False), [tf.TensorSpec((None, *pixels.shape))])
+    judge = tf.function(
+        frozen.freeze(guard.input, ends, gradients=False), [tf.TensorSpec((None, *pixels.shape))], autograph=False
+    )
 
     def detailed(images: Tensor) -> dict[str, Tensor]:
         # A kernel that meets the wrong rank aborts the whole process.

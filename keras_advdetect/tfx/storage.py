@@ -20,7 +20,7 @@ CLASS_NAMES = "class_names.json"
 class AttackedExamples(Artifact):
     """Shards of `kad.Examples`, as `.npz` files."""
 
-    TYPE_NAME = "AttackedExamples"
+    TYPE_NAME = "keras_advdetect.AttackedExamples"
 
 
 @contextlib.contextmanager
