@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import tensorflow as tf
+import tensorflow_datasets as tfds
 from keras import layers
 
 SHAPE = (28, 28, 1)
@@ -55,6 +56,16 @@ def same(images):
 
 def pictures(images):
     return np.uint8(np.round(255 * images))
+
+
+def store_in_tfds(name, splits, folder):
+    shape = splits["train"][0].shape[1:]
+    features = {"image": tfds.features.Image(shape=shape), "label": tfds.features.ClassLabel(num_classes=10)}
+    sets = {key: tf.data.Dataset.from_tensor_slices({"image": x, "label": y}) for key, (x, y) in splits.items()}
+    tfds.dataset_builders.store_as_tfds_dataset(
+        name, "1.0.0", tfds.features.FeaturesDict(features), sets, data_dir=folder
+    )
+    return name
 
 
 FORMS = {

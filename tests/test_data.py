@@ -41,12 +41,7 @@ def tfrecords(images, labels, folder):
 
 
 def stored_in_tfds(images, labels, folder):
-    features = {"image": tfds.features.Image(shape=images.shape[1:]), "label": tfds.features.ClassLabel(num_classes=10)}
-    splits = {"train": slices({"image": forms.pictures(images), "label": labels})}
-    tfds.dataset_builders.store_as_tfds_dataset(
-        "few_digits", "1.0.0", tfds.features.FeaturesDict(features), splits, data_dir=folder
-    )
-    return "few_digits"
+    return forms.store_in_tfds("few_digits", {"train": (forms.pictures(images), labels)}, folder)
 
 
 FORMS = {

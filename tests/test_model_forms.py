@@ -79,11 +79,18 @@ def test_well_known_networks_get_taps_and_freeze_without_xla(build):
     np.testing.assert_allclose(tf.nn.softmax(function(images)), model(images), rtol=2e-3)
 
 
-def test_one_sigmoid_unit_is_two_classes_and_h5_files_load(data, tmp_path):
-    images = data["test"][0][:20]
-    forms.stack(layers.Conv2D(4, 3, 2), layers.Flatten(), layers.Dense(1, "sigmoid")).save(tmp_path / "model.h5")
-    model = kad.guard.load(tmp_path / "model.h5")
-    np.testing.assert_allclose(tf.nn.softmax(kad.Classifier(model).predict(images))[:, 1:], model(images), atol=1e-5)
+def test_a_dense_network_with_one_sigmoid_unit_from_an_h5_file(data, tmp_path):
+    images, labels = data["fit"][0][:600], data["fit"][1][:600] % 2
+    keras.utils.set_random_seed(0)
+    model = forms.stack(layers.Flatten(), layers.Dense(32, "relu"), layers.Dense(1, "sigmoid"))
+    model.compile("adam", "binary_crossentropy")
+    model.fit(data["test"][0], data["test"][1] % 2, epochs=3, verbose=0)
+    model.save(tmp_path / "model.h5")
+    attack = kad.attacks.PGD(0.1, seed=0)
+    guard = kad.fit_detectors(kad.guard.load(tmp_path / "model.h5"), (images, labels), attacks=[attack], seed=0)
+    np.testing.assert_allclose(guard.inspect(images)["probabilities"][:, 1:], model(images), atol=1e-5)
+    report = kad.evaluate(guard, (images, labels), attacks=[attack], adaptive=False).to_dict()
+    assert report["attacks"]["PGD Linf 0.1"]["detection_rate"] > 0.9
 
 
 def test_taps_are_the_stages_unless_named():

@@ -1,14 +1,20 @@
+import json
+import sys
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tensorflow_datasets as tfds
 
 import keras_advdetect as kad
+from benchmarks.papers import darccc
 from benchmarks.papers.routing import TiledRouting
 from keras_advdetect import models
 from keras_advdetect.detectors import Observers, Reconstruction, RobustHead
 from keras_advdetect.models.capsules import Routing
 from keras_advdetect.models.fourier import FourierConv2D
+from tests import forms
 
 DARCCC = [models.capsnet, models.cnn_r, lambda *args: models.cnn_r(*args, masked=False)]
 
@@ -51,6 +57,21 @@ def test_a_darccc_model_trains_saves_and_guards_with_its_own_decoder(build, data
     assert np.mean(out["class_id"] == held_out[1]) > 0.5 and out["is_adversarial"].sum() == 10
     np.testing.assert_allclose(out["reconstruction_error"], np.linalg.norm(own, axis=1), rtol=1e-3)
     assert kad.export(guard, tmp_path).endswith("1")
+
+
+def test_the_darccc_command_runs_on_a_tfds_set_shaped_like_svhn(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(10, size=1560)
+    colours = np.kron(rng.integers(2, size=(10, 4, 4, 3)), np.ones((1, 8, 8, 1)))
+    images = np.uint8(200 * colours[labels] + rng.integers(50, size=(1560, 32, 32, 3)))
+    splits = {"train": (images[60:], labels[60:]), "test": (images[:60], labels[:60])}
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))
+    source = f"svhn_cropped={forms.store_in_tfds('like_svhn', splits, tmp_path)}"
+    monkeypatch.setattr(sys, "argv", ["", source, "--models", "cnn_r", "--aimed", "1", "--output", str(tmp_path)])
+    darccc.main()
+    results = json.loads((tmp_path / "svhn_cropped/cnn_r-results.json").read_text())
+    assert results["accuracy"] > 0.8 and results["curves"]["black-box FGSM"]["0.4"]["detected"] > 0.5
+    assert (tmp_path / "svhn_cropped/pictures.png").exists()
 
 
 def test_observers_are_the_rest_of_the_classifier_and_vote(model, data, tmp_path):
