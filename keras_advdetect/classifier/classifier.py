@@ -76,7 +76,7 @@ class Classifier:
         return Classifier(self, bounds=pixels.bounds)
 
     def briefly(self) -> "Classifier":
-        """The same classifier, for many short attacks. Freezing a large one costs each of them seconds and a gigabyte."""
+        """The same classifier, for many short attacks. Freezing a large one costs each seconds and a gigabyte."""
         if self.network.count_params() < MAX_BRIEFLY_FROZEN:
             return self
         twin = Classifier(self)

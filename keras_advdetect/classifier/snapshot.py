@@ -138,9 +138,8 @@ def unloadable(model: keras.Model) -> list[str]:
         parts: list[Any] = [type(layer), getattr(layer, "function", None), getattr(layer, "activation", None)]
         for part in filter(lambda part: inspect.isclass(part) or inspect.isfunction(part), parts):
             if part.__name__ == "<lambda>":
-                problems.add(
-                    f"layer {layer.name.partition(COPY)[0]} holds a Python lambda: replace it with a registered function"
-                )
+                name = layer.name.partition(COPY)[0]
+                problems.add(f"layer {name} holds a Python lambda: replace it with a registered function")
             elif part.__module__.split(".")[0] != "keras" and ">" not in keras.saving.get_registered_name(part):
                 culprit = layer.kind if part is Borrowed else part
                 problems.add(f"{culprit.__name__} needs `@keras.saving.register_keras_serializable()`")
