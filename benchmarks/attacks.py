@@ -20,7 +20,7 @@ from keras_advdetect.classifier import read
 
 
 def contests(peers: Peers, ours: Any, eps: float, count: int, steps: int, queries: int) -> dict[str, dict[str, Run]]:
-    """CleverHans has no DeepFool, Square or AutoPGD, and its Carlini-Wagner does not run on Keras 3."""
+    """CleverHans has no DeepFool, Square or AutoPGD, and its Carlini-Wagner fails on Keras 3. ART has no MIM here."""
     fb, f, size = peers.by_foolbox, foolbox.attacks, 2.5 * eps / steps
     art = functools.partial(peers.by_art, batch_size=count, verbose=False)
     stepped, ranged = {"eps": eps, "eps_step": size, "max_iter": steps}, {"norm": np.inf, "clip_min": 0, "clip_max": 1}
@@ -52,7 +52,6 @@ def contests(peers: Peers, ours: Any, eps: float, count: int, steps: int, querie
         | {
             "CleverHans": hans(momentum_iterative_method, size, steps, sanity_checks=False),
             "Foolbox": fb(f.LinfMomentumIterativeFastGradientMethod(abs_stepsize=size, steps=steps), eps),
-            "ART": art(evasion.MomentumIterativeMethod, **stepped),
         },
         "PGD, early stop": we(a.PGD(eps, steps, early_stop=True)) | pgd(True),
         "AutoPGD, early stop": we(a.AutoPGD(eps, 2 * steps, early_stop=True))
@@ -88,9 +87,11 @@ def main() -> None:
     def compete(runs: dict[str, Run]) -> dict[str, dict[str, float]]:
         results: dict[str, np.ndarray] = {}
         calls = {name: lambda name=name: results.update({name: runs[name](images, clean.labels)}) for name in runs}
-        runs["ours"](images, clean.labels)  # compiles; the peers' one graph is compiled below
-        first = {name: common.seconds(call) for name, call in calls.items()}
-        times = first if max(first.values()) > 0.6 else common.side_by_side(calls, 3)
+        # The first call compiles. A peer that takes many seconds loses little by that, and is not run twice.
+        times = {name: common.seconds(call) for name, call in calls.items()}
+        quick = {name: call for name, call in calls.items() if name == "ours" or times[name] < 5}
+        for _ in range(2):
+            times |= {name: min(times[name], common.seconds(call)) for name, call in quick.items()}
         fooled = {name: ours.predict(result).argmax(1) != clean.labels for name, result in results.items()}
         sizes = {
             name: np.linalg.norm((result - images).reshape(len(images), -1), axis=1) for name, result in results.items()

@@ -83,16 +83,18 @@ class DeepFool(Attack):
         self, state: State, images: Tensor, gradient: Tensor, lead: Tensor, index: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The images just past the linearised boundary, and the distance to it."""
-        gradient = norms.free(tf.where(tf.math.is_finite(gradient), gradient, 0.0), images)
-        ease = self.ease(images)
-        gradient *= ease
-        slope = norms.size(gradient, 2 if self.norm == 2 else 1)
+        ease, dual = self.ease(images), 2 if self.norm == 2 else 1
+        whole = ease * tf.where(tf.math.is_finite(gradient), gradient, 0.0)
+        gradient = norms.free(whole, images)
+        slope = norms.size(gradient, dual)
         # The model bends away from its tangent, so aim further each time, rather than creep up on the boundary.
         gap = (state["confidence"] - lead) * (1 + self.overshoot) + 2 * SAFETY * 2 ** tf.minimum(
             tf.cast(index, tf.float32), 8
         )
         distance = tf.math.divide_no_nan(gap, slope)
-        change = ease * norms.steepest(gradient, distance, self.norm)
+        # With many pixels at their limit the boundary is far, and curves on the way, so the early steps are short.
+        share = tf.math.divide_no_nan(slope, norms.size(whole, dual)) ** dual
+        change = ease * norms.steepest(gradient, distance * tf.where(index < self.steps // 4, share, 1.0), self.norm)
         push = self.overshoot * (images - state["origin"])
         return norms.clip(images + change + push), tf.where(slope > 0, distance, math.inf)
 
