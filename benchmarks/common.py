@@ -2,9 +2,12 @@
 
 import argparse
 import json
+import multiprocessing
+import resource
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +47,17 @@ def side_by_side(runs: dict[Any, Callable[[], object]], repeats: int) -> dict[An
     """Median seconds after one call to warm up. The runs take turns, so that a slow spell hits all alike."""
     rounds = [[seconds(run) for run in runs.values()] for _ in range(repeats + 1)][1:]
     return dict(zip(runs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def peak_memory() -> float:
+    """Of this process so far, in GiB."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def apart(run: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+    """The result of a call in a new process, and that process's peak memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(run, *args).result(), pool.submit(peak_memory).result()
 
 
 def kept(path: Path, compute: Callable[[], Any]) -> Any:

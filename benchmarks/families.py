@@ -88,14 +88,15 @@ def families(peers: Peers, linf: float, l2: float) -> dict[str, Family]:
             fb(a.LinfAdamPGD(steps=20, rel_stepsize=0.125), 0.75 * linf, targeted=True), True, True
         ),
         "Auto conjugate gradient": Family(
-            art(evasion.AutoConjugateGradient, eps=0.6 * linf, eps_step=linf, max_iter=10, nb_random_init=1, **quiet),
+            # ART steps along the raw gradient here, not its sign, so only a long step gets anywhere.
+            art(evasion.AutoConjugateGradient, eps=0.6 * linf, eps_step=100.0, max_iter=10, nb_random_init=1, **quiet),
             False,
             True,
             0.6,
         ),
-        "Elastic net": Family(fb(a.EADAttack(1, 40, 0.02, 1, l2 * l2 / 2 + 0.2, 0.01)), False, True),
+        "Elastic net": Family(fb(a.EADAttack(2, 40, 0.02, 1, 4 * l2, 0.01)), False, True),
         "FMN L0": Family(fb(a.L0FMNAttack(steps=40)), False, True),
-        "NewtonFool": Family(fb(a.NewtonFoolAttack(steps=25, stepsize=0.02)), False, True),
+        "FMN L∞": Family(fb(a.LInfFMNAttack(steps=40)), False, True),
         "HopSkipJump": Family(
             art(evasion.HopSkipJump, max_iter=8, max_eval=200, init_eval=50, **quiet), False, True, 0.2
         ),
@@ -117,4 +118,6 @@ def attacked(path: Path, family: Family, images: np.ndarray, labels: np.ndarray)
         with replacing(path) as partial:
             np.save(partial, result)
         print(f"{path.stem}: {time.perf_counter() - start:.0f} s", flush=True)
-    return np.load(path)
+    result = np.load(path)
+    # Where Carlini-Wagner and the elastic net fail, Foolbox gives a black image, which is no attack.
+    return np.where(result.any((1, 2, 3), keepdims=True), result, images[: len(result)])

@@ -1,7 +1,6 @@
 """Time each job through each interface, against its floor: the classifier's own passes that the job needs."""
 
 import collections
-import resource
 import subprocess
 import sys
 from collections.abc import Callable
@@ -33,6 +32,7 @@ def main() -> None:
     parser.add_argument("--fit", type=int, default=700, help="images to fit on")
     parser.add_argument("--test", type=int, default=300, help="images for the other jobs")
     parser.add_argument("--attacked", type=int, default=48)
+    parser.add_argument("--report", type=int, default=0, help="images for a full report, which is slow on photos")
     args = parser.parse_args()
     model, folder = kad.guard.load(args.model), args.output / f"{args.model.stem}-{args.fit}"
     classifier = kad.Classifier(model)
@@ -42,8 +42,7 @@ def main() -> None:
 
     def timed(job: str, run: Callable[[], Any], floor: float = 0) -> Any:
         took = common.seconds(lambda: made[job].append(run()))
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        rows.append([job, f"{took:.3g} s", f"{took / floor:.2f}×" if floor else "", f"{peak:.1f} GiB"])
+        rows.append([job, f"{took:.3g} s", f"{took / floor:.2f}×" if floor else "", f"{common.peak_memory():.1f} GiB"])
         print(*rows[-1], file=sys.stderr)
         return made.pop(job)[0]
 
@@ -86,6 +85,11 @@ def main() -> None:
         lambda: subprocess.run([*scan, "-o", folder / "scan.csv"], check=True),
         both_views,
     )
+    if args.report:
+        report = timed(
+            f"evaluate, {args.report} images", lambda: kad.evaluate(guard, test, max_images=args.report, seed=0)
+        )
+        report.save(folder / "report.html")
     timed(f"calibrate, {len(test)} images", lambda: guard.calibrate(test), both_views)
     table = common.table(["job", "time", "over its floor", "peak memory so far"], rows)
     common.publish(folder / "table.md", "\n".join([table, *lines]))

@@ -19,7 +19,7 @@ MODELS = {
     "masked_cnn_r": kad.models.cnn_r,
     "cnn_r": functools.partial(kad.models.cnn_r, masked=False),
 }
-DATA = {"mnist": ((28, 28, 1), 2), "fashion_mnist": ((28, 28, 1), 3), "svhn_cropped": ((32, 32, 3), 1)}  # with epochs
+DATA = {"mnist": ((28, 28, 1), 6), "fashion_mnist": ((28, 28, 1), 6), "svhn_cropped": ((32, 32, 3), 3)}  # with epochs
 EPSILONS, STEPS, WEIGHTS = (0.05, 0.1, 0.2, 0.3, 0.4), (10, 30, 100), (0.1, 1, 10)
 
 

@@ -1,8 +1,5 @@
 """Time a CapsNet training step with our routing and with the usual tiled form, each in a process of its own."""
 
-import multiprocessing
-import resource
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import keras
@@ -31,21 +28,20 @@ class TiledRouting(Routing):
         return poses
 
 
-def measure(tiled: bool, fourier: bool) -> tuple[float, float]:
+def measure(tiled: bool, fourier: bool) -> float:
     darccc.Routing = TiledRouting if tiled else Routing
     darccc.FourierConv2D = darccc.FourierConv2D if fourier else keras.layers.Conv2D
     model, rng = capsnet((28, 28, 1), 10), np.random.default_rng(0)
     model.compile("adam")
     batch = rng.random((BATCH_SIZE, 28, 28, 1), np.float32), rng.integers(10, size=BATCH_SIZE)
     (step,) = common.side_by_side({"step": lambda: model.train_on_batch(*batch)}, 5).values()
-    return step, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return step
 
 
 def main() -> None:
     rows = []
     for name, options in (("tiled", (True, False)), ("untiled", (False, False)), ("untiled, Fourier", (False, True))):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            step, memory = pool.submit(measure, *options).result()
+        step, memory = common.apart(measure, *options)
         rows.append([name, f"{1000 * step:.0f} ms", f"{memory:.2f} GiB"])
     print(common.table(["form", f"step of {BATCH_SIZE} images", "peak memory"], rows))
 

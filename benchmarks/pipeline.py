@@ -1,0 +1,56 @@
+"""Time attack generation on Beam beside the library's own, and again on ten times the images. It needs `[tfx]`."""
+
+import itertools
+import math
+import shutil
+import tempfile
+from pathlib import Path
+
+import apache_beam as beam
+import tensorflow as tf
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+import keras_advdetect as kad
+from benchmarks import common
+from keras_advdetect.classifier import batch_size, read
+from keras_advdetect.data import records
+from keras_advdetect.tfx import attacking
+
+
+def attack(model: Path, data: str, count: int, on_beam: bool) -> float:
+    """Seconds from the model's file and a file of records to the saved examples."""
+    classifier = kad.Classifier(kad.guard.load(model))
+    sample = read(classifier, data, 256)
+    recipe = kad.fitting.Recipe.measure(classifier, sample)
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(model, f"{folder}/model.keras")
+        batches = kad.data.open_source(data, sample.pixels.shape, sample.pixels.resize).batches()
+        with tf.io.TFRecordWriter(path := f"{folder}/images.tfrecord") as writer:
+            for pair in itertools.islice((pair for batch in batches for pair in zip(*batch, strict=True)), count):
+                writer.write(records.write(*pair))
+
+        def by_library() -> None:
+            kad.generate_examples(kad.guard.load(model), path, recipe=recipe, seed=0).save(f"{folder}/examples.npz")
+
+        def by_beam() -> None:
+            shards = math.ceil(count / (4 * batch_size(sample.pixels.shape)))
+            plan = attacking.Plan(folder, f"{folder}/out", sample.pixels, None, recipe, 1, shards, 0)
+            with beam.Pipeline(FnApiRunner()) as pipeline:
+                _ = pipeline | beam.io.ReadFromTFRecord(path) | attacking.Attack(plan)
+
+        return common.seconds(by_beam if on_beam else by_library)
+
+
+def main() -> None:
+    parser = common.parser(__doc__, "pipeline")
+    parser.add_argument("--images", type=int, default=3000)
+    args, rows = parser.parse_args(), []
+    for count, on_beam in ((args.images, False), (args.images, True), (10 * args.images, True)):
+        took, memory = common.apart(attack, args.model, args.data, count, on_beam)
+        rows.append(["Beam" if on_beam else "library", count, f"{count / took:.0f}", f"{memory:.2f} GiB"])
+    header = ["attacked by", "images", "images a second", "peak memory"]
+    common.publish(args.output / f"{args.model.stem}.md", common.table(header, rows))
+
+
+if __name__ == "__main__":
+    main()
