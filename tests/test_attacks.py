@@ -121,7 +121,7 @@ def test_a_zero_gradient_gives_no_nan(batch, attack):
 def test_a_saturated_softmax_is_attacked_as_well_as_its_logits(model, batch):
     sharp = keras.models.clone_model(model)
     sharp.set_weights([*model.get_weights()[:-2], *(200 * weight for weight in model.get_weights()[-2:])])
-    assert np.all(np.max(sharp(batch[0]), 1) == 1)
+    assert np.all(np.sort(sharp(batch[0]), 1)[:, -2] < 1e-8)  # too little to show in the winner's float32
     assert np.mean(np.argmax(sharp(a.BIM(0.3)(sharp, *batch)), 1) != batch[1]) > 0.95
 
 
