@@ -16,7 +16,7 @@ from keras import layers
 
 import keras_advdetect as kad
 from benchmarks import common, families
-from keras_advdetect import calibration, changes, metrics
+from keras_advdetect import calibration, changes, frozen, metrics
 from keras_advdetect.classifier import batched
 
 Scorer = Callable[[np.ndarray], np.ndarray]
@@ -92,7 +92,8 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=150, help="to attack, from the second half of the test split")
     args = parser.parse_args()
     model, folder = kad.guard.load(args.model), args.output / args.model.stem
-    classifier, peers, rng = kad.Classifier(model), families.Peers(model), np.random.default_rng(0)
+    classifier, rng = kad.Classifier(model), np.random.default_rng(0)
+    peers = families.Peers(model, frozen.freeze(model.inputs[0], model.outputs[0]))
     train = tuple(part[-5000:] for part in common.load(args.data, "train", peers.shape))
     clean, truth = (part[len(part) // 2 :] for part in common.load(args.data, "test", peers.shape))
     images, labels = (part[classifier.predict(clean).argmax(1) == truth][: args.images] for part in (clean, truth))

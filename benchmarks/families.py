@@ -27,11 +27,11 @@ class Family:
 
 
 class Peers:
-    """One compiled model of [0, 1] images, wrapped for Foolbox and ART."""
+    """One compiled model of [0, 1] images, wrapped for Foolbox and ART. `run` is a faster way to compute it."""
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, run: Callable[[tf.Tensor], tf.Tensor] | None = None) -> None:
         self.shape, self.classes = model.input_shape[1:], model.output_shape[-1]
-        self.logits = tf.function(lambda x: model(x), input_signature=[tf.TensorSpec((None, *self.shape))])
+        self.logits = tf.function(lambda x: (run or model)(x), input_signature=[tf.TensorSpec((None, *self.shape))])
         self.foolbox = foolbox.TensorFlowModel(self.logits, bounds=(0, 1))
         self.art = TensorFlowV2Classifier(
             lambda x, training=False: self.logits(tf.cast(x, tf.float32)),

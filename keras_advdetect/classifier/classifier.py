@@ -1,5 +1,6 @@
 """The frozen snapshot of a user's model."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -76,11 +77,12 @@ class Classifier:
         return Classifier(self, bounds=pixels.bounds)
 
     def briefly(self) -> "Classifier":
-        """The same classifier, for many short attacks. Freezing a large one costs each seconds and a gigabyte."""
-        if self.network.count_params() < MAX_BRIEFLY_FROZEN:
+        """The same classifier, for many short attacks. With constants, each would cost seconds and a gigabyte."""
+        if self._freeze is frozen.live or self.network.count_params() < MAX_BRIEFLY_FROZEN:
             return self
         twin = Classifier(self)
-        twin._freeze, twin.compiled = frozen.live, self.compiled.setdefault("briefly", {})
+        twin._freeze = functools.partial(frozen.freeze, hold=frozen.shared)
+        twin.compiled = self.compiled.setdefault("briefly", {})
         return twin
 
     @property

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from keras import KerasTensor, layers, ops
 
-from keras_advdetect import frozen, graph
+from keras_advdetect import convolution, frozen, graph
 from keras_advdetect.classifier.snapshot import rebuild
 from keras_advdetect.detectors.base import Detector, Score, Seen, Training
 from keras_advdetect.detectors.learning import Dice, Tensor, initializer, logistic_loss, minimize
@@ -70,13 +70,22 @@ class Observers(Detector):
             images = tf.gather(originals, tf.gather(sources, rows)) + tf.cast(tf.gather(changes, rows), tf.float32)
             taps, truth = taps_of(training.pixels.from_unit(images)), tf.range(2 * half) >= half
             # The observers share no weight, so one pass of the classifier trains each on its own.
-            losses = [logistic_loss(each(tap, training=True), truth) for each, tap in zip(observers, taps, strict=True)]
+            losses = [
+                logistic_loss(graph.replay(each.input, each.output, tap, _in_training), truth)
+                for each, tap in zip(observers, taps, strict=True)
+            ]
             return tf.reduce_mean(tf.add_n(losses))
 
         weights = [weight for observer in observers for weight in observer.trainable_weights]
         steps = max(50, math.ceil(self.epochs * len(training.originals) / half))
         options = {"rate": self.learning_rate, "weight_decay": 1e-5, "verbose": training.verbose}
         minimize(loss, weights, steps, training.rng, label="Fitting the observers", **options)  # type: ignore[arg-type]
+
+
+def _in_training(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(operation) is layers.Conv2D:
+        return convolution.in_training(operation, args[0])
+    return operation(*args, **kwargs | {"training": True} if isinstance(operation, keras.Layer) else kwargs)
 
 
 def _observer(network: keras.Model, tap: KerasTensor, name: str, rng: np.random.Generator) -> keras.Model:
