@@ -41,8 +41,9 @@ def freeze(inputs: Any, outputs: Any, gradients: bool = True, hold: Hold = tf.co
 def shared(weights: np.ndarray) -> Tensor:
     """A `hold` for many graphs of one network. They refer to one copy of the weights, and so compile quickly."""
     weights = np.asarray(weights, order="C")
+    key = weights.shape, weights.dtype, hashlib.sha256(weights.data).digest()
     with tf.init_scope():
-        return _shared.setdefault((weights.shape, weights.dtype, hashlib.sha1(weights).digest()), tf.constant(weights))
+        return _shared.setdefault(key, tf.constant(weights))
 
 
 def live(inputs: Any, outputs: Any) -> Callable[[Any], Any]:
