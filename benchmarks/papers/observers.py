@@ -96,7 +96,7 @@ def main() -> None:
     }
     feature_maps(classifier, test[0][:1], folder / "feature-maps.png")
     lines = [
-        [key, *(f"{each[key]:.4g}" for each in rows.values())] for key in ("fitted on", "attacked", "clean", "accuracy")
+        [key, *(f"{each[key]:.5g}" for each in rows.values())] for key in ("fitted on", "attacked", "clean", "accuracy")
     ]
     lines += [
         [
