@@ -57,6 +57,7 @@ def under_load(export: str, images: np.ndarray, requests: int, clients: int) -> 
                 times = common.side_by_side({"local": lambda: local(batch), "gRPC": lambda: client.predict(images)}, 15)
         finally:
             server.terminate()
+            server.communicate()
     return (
         f"{requests} requests from {clients} clients, all answered rightly: p50 {p50:.0f} ms, p99 {p99:.0f} ms. "
         f"Memory {memory[0]:.0f} MiB after a tenth, {memory[1]:.0f} MiB at the end. "

@@ -1,5 +1,6 @@
 """The attacks of each threat model."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -123,11 +124,15 @@ def _everything_else(bench: Bench, budget: Budget, guides: Labelled) -> None:
     with progress("Aiming at each class", None, bench.verbose):
         rows = bench.standing("guard", budget)
         result, waiting = bench.clean.images[rows], np.arange(len(rows))
-        for targets in bench.rivals.T[:TARGETS]:
-            aimed = a.WeightedPGD(radius, norm=norm, weight=3, targeted=True)
+        # A weight suits one steepness of the score. The selective attack suits any, but is less exact.
+        kinds = (
+            a.SelectivePGD(radius, norm=norm, targeted=True),
+            a.WeightedPGD(radius, norm=norm, weight=3, targeted=True),
+        )
+        for aimed, targets in itertools.product(kinds, bench.rivals.T[:TARGETS]):
             images = bench.attack(aimed, rows[waiting], targets[rows[waiting]])
             answers = bench.guard.inspect(images)
             fooled = answers["class_id"] != bench.clean.labels[rows[waiting]]
             result[waiting[fooled]] = images[fooled]
             waiting = waiting[~fooled | answers["is_adversarial"]]
-        bench.record(f"WeightedPGD {show_budget(budget)} at each class", "WeightedPGD", "guard", budget, rows, result)
+        bench.record(f"PGD {show_budget(budget)} at each class", "Aimed", "guard", budget, rows, result)
