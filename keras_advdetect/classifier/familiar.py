@@ -18,17 +18,14 @@ def warped(clean: Labelled, rng: np.random.Generator) -> np.ndarray:
     return clean.pixels.from_unit(changes.warped(clean.pixels.to_unit(clean.images), rng))
 
 
-def memorised(classifier: Classifier, clean: Labelled) -> bool:
-    """Whether the classifier seems to have learned these very images."""
-    return doubt_ratio(classifier, clean[: 8 * batch_size(clean.pixels.shape)]) > RATIO
-
-
-def doubt_ratio(classifier: Classifier, clean: Labelled) -> float:
-    """How many times more often the classifier is wrong or in doubt once the images are warped."""
+def memorised(classifier: Classifier, clean: Labelled, logits: np.ndarray | None = None) -> bool:
+    """Whether the classifier is wrong or in doubt far more often on the images warped. Known `logits` spare a pass."""
+    clean = clean[: 8 * batch_size(clean.pixels.shape)]
+    logits = classifier.predict(clean.images) if logits is None else logits[: len(clean)]
     own = np.eye(classifier.num_classes, dtype=bool)[clean.labels]
     plain, moved = (
-        logits[own] - np.where(own, -np.inf, logits).max(1)
-        for logits in map(classifier.predict, (clean.images, warped(clean, np.random.default_rng(0))))
+        each[own] - np.where(own, -np.inf, each).max(1)
+        for each in (logits, classifier.predict(warped(clean, np.random.default_rng(0))))
     )
     doubt = 0.1 * np.median(plain)
-    return float((np.sum(moved < doubt) + 1) / (np.sum(plain < doubt) + 1))
+    return bool(np.sum(moved < doubt) + 1 > RATIO * (np.sum(plain < doubt) + 1))

@@ -82,10 +82,10 @@ class GuardedModel(keras.Model):
 
     def calibrate_by(self, rule: Callable[[np.ndarray], float], clean: Labelled, fpr: float | None) -> "GuardedModel":
         """Set the threshold to what `rule` makes of the clean scores."""
-        sets, memorised = [clean.images], fpr is not None and familiar.memorised(self.classifier, clean)
-        if memorised:
-            sets.append(familiar.warped(clean, np.random.default_rng(0)))
-        threshold = max(rule(self.inspect(images)["detector_scores"].sum(1)) for images in sets)
+        found = [self.inspect(clean.images)]
+        if memorised := fpr is not None and familiar.memorised(self.classifier, clean, found[0]["logits"]):
+            found.append(self.inspect(familiar.warped(clean, np.random.default_rng(0))))
+        threshold = max(rule(each["detector_scores"].sum(1)) for each in found)
         if not np.isfinite(threshold):
             raise ValueError("The guard's scores on these images are not finite, so no threshold can be set.")
         # The last bits of a score differ between batches and exports. Keep the image at the threshold below it.
