@@ -68,6 +68,7 @@ def test_the_darccc_command_runs_on_a_tfds_set_shaped_like_svhn(tmp_path, monkey
     monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))
     source = f"svhn_cropped={forms.store_in_tfds('like_svhn', splits, tmp_path)}"
     monkeypatch.setattr(sys, "argv", ["", source, "--models", "cnn_r", "--aimed", "1", "--output", str(tmp_path)])
+    monkeypatch.setattr(darccc, "STEPS", (2, 4))
     darccc.main()
     results = json.loads((tmp_path / "svhn_cropped/cnn_r-results.json").read_text())
     assert results["accuracy"] > 0.8 and results["n"]["clean"] == 60 and len(results["curves"]) == 5
