@@ -75,11 +75,18 @@ def _retry(bench: Bench, budget: Budget) -> None:
         change[waiting] = bench.attack(attack, waiting) - origin[waiting]
         for share in (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 1):
             images = origin[waiting] + np.float32(share) * change[waiting]
-            answers = bench.guard.inspect(images)
-            fooled = answers["class_id"] != labels[waiting]
-            result[waiting[fooled]] = images[fooled]
-            waiting = waiting[~fooled | answers["is_adversarial"]]
+            waiting = _submit(bench.guard, images, labels, result, waiting)
     bench.record(f"Retries {show_budget(budget)}", "Retries", "service", budget, bench.everything, result)
+
+
+def _submit(
+    guard: GuardedModel, images: np.ndarray, labels: np.ndarray, result: np.ndarray, waiting: np.ndarray
+) -> np.ndarray:
+    """Try `images` for the `waiting` rows. Keep in `result` those that fool, and return the rows that did not pass."""
+    answers = guard.inspect(images)
+    fooled = answers["class_id"] != labels[waiting]
+    result[waiting[fooled]] = images[fooled]
+    return waiting[~fooled | answers["is_adversarial"]]
 
 
 def _own_guard(bench: Bench, spare: Labelled) -> GuardedModel:
@@ -131,8 +138,5 @@ def _everything_else(bench: Bench, budget: Budget, guides: Labelled) -> None:
         )
         for aimed, targets in itertools.product(kinds, bench.rivals.T[:TARGETS]):
             images = bench.attack(aimed, rows[waiting], targets[rows[waiting]])
-            answers = bench.guard.inspect(images)
-            fooled = answers["class_id"] != bench.clean.labels[rows[waiting]]
-            result[waiting[fooled]] = images[fooled]
-            waiting = waiting[~fooled | answers["is_adversarial"]]
+            waiting = _submit(bench.guard, images, bench.clean.labels[rows], result, waiting)
         bench.record(f"PGD {show_budget(budget)} at each class", "Aimed", "guard", budget, rows, result)
