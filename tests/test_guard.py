@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -70,6 +71,15 @@ np.savez("out.npz", **keras.saving.load_model("guard.keras").predict(np.load("im
     expected = guard.inspect(data["test"][0][:20])
     for key, values in np.load(tmp_path / "out.npz").items():
         np.testing.assert_allclose(values, expected[key], atol=1e-4)
+
+
+@pytest.mark.parametrize("version", range(1, kad.guard.FORMAT_VERSION + 1))
+def test_a_guard_of_each_released_format_gives_the_answers_that_it_gave_then(version):
+    path = Path(__file__).parent / "saved" / f"format-{version}.keras"
+    then = dict(np.load(path.with_suffix(".npz")))
+    now = keras.saving.load_model(path).inspect(then.pop("images"))
+    for key, values in then.items():
+        np.testing.assert_allclose(now[key], values, rtol=1e-3, atol=1e-3)
 
 
 def test_a_newer_format_is_refused(guard, tmp_path):
