@@ -27,7 +27,12 @@ def main() -> None:
         from keras_advdetect import cli  # noqa: PLC0415
 
         cli.start_tensorflow()
-    sys.exit(cli.main())
+    try:
+        status = cli.main()
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has gone, as `head` does: there is nobody to tell
+        os._exit(141)
+    sys.exit(status)
 
 
 if __name__ == "__main__":

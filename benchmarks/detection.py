@@ -30,7 +30,7 @@ GUARDS = {
 
 def fitted_guards(folder: Path, classifier: kad.Classifier, train: common.Arrays) -> dict[str, kad.GuardedModel]:
     """The steps of `fit_detectors`, with one set of attacked examples for all methods."""
-    fitting, held_out = kad.fitting.steps.split(classifier, train, None, 0.01, 0)
+    fitting, held_out = kad.fitting.steps.split(classifier, train, None, 0.01, 0, False)
 
     def generate() -> None:
         folder.mkdir(parents=True, exist_ok=True)

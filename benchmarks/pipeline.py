@@ -12,7 +12,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 import keras_advdetect as kad
 from benchmarks import common
-from keras_advdetect.classifier import batch_size, read
+from keras_advdetect.classifier import handful, read
 from keras_advdetect.data import records
 from keras_advdetect.tfx import attacking
 
@@ -33,7 +33,7 @@ def attack(model: Path, data: str, count: int, on_beam: bool) -> float:
             kad.generate_examples(kad.guard.load(model), path, recipe=recipe, seed=0).save(f"{folder}/examples.npz")
 
         def by_beam() -> None:
-            shards = math.ceil(count / (4 * batch_size(sample.pixels.shape)))
+            shards = math.ceil(count / (4 * handful(sample.pixels.shape)))
             plan = attacking.Plan(folder, f"{folder}/out", sample.pixels, None, recipe, 1, shards, 0)
             with beam.Pipeline(FnApiRunner()) as pipeline:
                 _ = pipeline | beam.io.ReadFromTFRecord(path) | attacking.Attack(plan)

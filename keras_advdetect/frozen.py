@@ -43,7 +43,8 @@ def shared(weights: np.ndarray) -> Tensor:
     weights = np.asarray(weights, order="C")
     key = weights.shape, weights.dtype, hashlib.sha256(weights.data).digest()
     with tf.init_scope():
-        return _shared.setdefault(key, tf.constant(weights))
+        known = _shared.get(key)
+        return _shared.setdefault(key, tf.constant(weights)) if known is None else known
 
 
 def live(inputs: Any, outputs: Any) -> Callable[[Any], Any]:

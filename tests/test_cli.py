@@ -103,6 +103,20 @@ def test_a_mistake_is_one_line_with_no_tensorflow_noise(tmp_path, monkeypatch):
     )
 
 
+def test_a_reader_that_has_gone_gets_no_traceback(files, folder, tmp_path):
+    words = ["-m", "keras_advdetect_launcher", "scan", files[1], folder / "n3", "-o", tmp_path / "out.csv", "--quiet"]
+    with subprocess.Popen([sys.executable, *words], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as scan:
+        scan.stdout.close()
+        assert scan.stderr.read() == b"" and (tmp_path / "out.csv").exists()
+
+
+def test_a_long_step_tells_a_log_how_far_it_is(files, data, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("keras_advdetect.progress.SILENCE", 0)
+    np.savez(digits := tmp_path / "digits.npz", images=data["test"][0][:512], labels=data["test"][1][:512])
+    main(["calibrate", str(files[1]), str(digits), "-o", str(tmp_path / "guard.keras")])
+    assert "Calibrating:  50% 256/512" in capsys.readouterr().err
+
+
 def test_the_demo_catches_attacks_over_grpc(capsys):
     status, facts = run(capsys, "demo")
     rates = {name: each["hits"] / each["total"] for name, each in facts["flagged"].items()}

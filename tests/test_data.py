@@ -106,6 +106,32 @@ def test_a_small_sample_of_a_sorted_stream_covers_the_classes(classifier, data):
     assert len(found) == 100 and len(set(found.labels)) == 10
 
 
+@pytest.mark.parametrize(
+    ("save", "stored"),
+    [(np.savez, np.float64), (np.savez_compressed, lambda x: x.astype(">f4")), (np.savez, np.asfortranarray)],
+)
+def test_an_npz_is_read_in_parts_that_keep_their_labels(classifier, plain, save, stored, tmp_path, monkeypatch):
+    monkeypatch.setattr(kad.data.sources, "BATCH_BYTES", 150_000)
+    save(tmp_path / "digits.npz", images=stored(plain.images), labels=plain.labels)
+    assert_same(read(classifier, tmp_path / "digits.npz", 1000), plain)
+
+
+def test_an_npz_that_is_damaged_or_holds_no_images_is_named(classifier, plain, tmp_path):
+    np.savez(path := tmp_path / "digits.npz", images=plain.images)
+    path.write_bytes(path.read_bytes()[:5000] + b"flipped" + path.read_bytes()[5007:])
+    with pytest.raises(ValueError, match="damaged"):
+        read(classifier, path, 1000)
+    np.savez(path, images=np.array([plain.images[0], None], object))
+    with pytest.raises(ValueError, match="Expected an array of images"):
+        read(classifier, path, 1000)
+
+
+def test_the_memory_limit_is_named_where_it_leaves_too_few_images(model, data, monkeypatch):
+    monkeypatch.setattr(kad.classifier.reading, "MAX_BYTES", 1 << 20)
+    with pytest.raises(ValueError, match=r"needs 1049 images, and only 334 .* limit of 1 MiB"):
+        kad.fit_detectors(model, data["fit"], fpr=0.001)
+
+
 def encoded(image, kind, **options):
     image.save(file := io.BytesIO(), kind, **options)
     return io.BytesIO(file.getvalue())

@@ -16,6 +16,7 @@ from keras_advdetect.attacks.loop import State, Tensor, accelerated
 from keras_advdetect.classifier import Classifier, batch_size
 from keras_advdetect.data import as_labels
 from keras_advdetect.pixels import Pixels
+from keras_advdetect.progress import Advance
 
 Amount = Any  # a number, or a sequence with one for each image
 
@@ -94,7 +95,7 @@ class Attack(abc.ABC):
         """The amounts that `perturb` finds in its state. An attack fills in its defaults here."""
         return {name: value for name, value in vars(self).items() if name in self.AMOUNTS}
 
-    def __call__(self, model: Any, images: Any, labels: Any = None, *, on_batch: Callable[[int], object] = int) -> Any:
+    def __call__(self, model: Any, images: Any, labels: Any = None, *, on_batch: Advance = int) -> Any:
         """Attack `images`, and return images of the same shape, type and range.
 
         `model` is a Keras classifier, a `Classifier` or a guard. Without `labels`, its own answers are used.

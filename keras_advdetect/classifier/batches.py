@@ -9,11 +9,22 @@ import tensorflow as tf
 from keras import KerasTensor
 
 from keras_advdetect import frozen
+from keras_advdetect.progress import Advance
+
+
+def _worth(photos: int, image_shape: Sequence[int]) -> int:
+    """A power of two of these images, up to 256, with about as many pixels as so many photos."""
+    return int(np.clip(2 ** round(math.log2(photos * 224 * 224 / math.prod(image_shape[:2]))), 1, 256))
+
+
+def handful(image_shape: Sequence[int]) -> int:
+    """The unit in which samples are sized: 256 small images, or 16 photos."""
+    return _worth(16, image_shape)
 
 
 def batch_size(image_shape: Sequence[int]) -> int:
-    """A batch that keeps the cores busy in bounded memory: 256 small images, or 16 photos."""
-    return int(np.clip(2 ** round(math.log2(16 * 224 * 224 / math.prod(image_shape[:2]))), 1, 256))
+    """The images to run at once. On a CPU, more than four photos outgrow the caches, and each costs a tenth more."""
+    return _worth(16 if tf.config.list_logical_devices("GPU") else 4, image_shape)
 
 
 def batched(images: KerasTensor, outputs: Any, shape: Sequence[int] | None = None) -> Callable[..., Any]:
@@ -25,12 +36,13 @@ def batched(images: KerasTensor, outputs: Any, shape: Sequence[int] | None = Non
     function = tf.function(frozen.live(images, outputs), autograph=False)
     function, size = function.get_concrete_function(tf.TensorSpec((None, *shape))), batch_size(shape)
 
-    def run(source: Any, read: Callable[[slice], np.ndarray] | None = None) -> Any:
+    def run(source: Any, read: Callable[[slice], np.ndarray] | None = None, on_batch: Advance = int) -> Any:
         count, read = (source, read) if read else (len(source), source.__getitem__)
-        parts = [
-            function(tf.constant(read(slice(start, start + size)) if count else np.zeros((1, *shape)), tf.float32))
-            for start in range(0, max(count, 1), size)
-        ]
+        parts = []
+        for start in range(0, max(count, 1), size):
+            batch = read(slice(start, start + size)) if count else np.zeros((1, *shape))
+            parts.append(function(tf.constant(batch, tf.float32)))
+            on_batch(min(size, count - start))
         return tf.nest.map_structure(lambda *values: np.concatenate(values)[:count], *parts)
 
     return run

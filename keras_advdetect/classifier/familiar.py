@@ -7,7 +7,7 @@ often. It is no surer of a warped training image, which can therefore take a new
 import numpy as np
 
 from keras_advdetect import changes
-from keras_advdetect.classifier.batches import batch_size
+from keras_advdetect.classifier.batches import handful
 from keras_advdetect.classifier.classifier import Classifier
 from keras_advdetect.classifier.reading import Labelled
 
@@ -20,7 +20,7 @@ def warped(clean: Labelled, rng: np.random.Generator) -> np.ndarray:
 
 def memorised(classifier: Classifier, clean: Labelled, logits: np.ndarray | None = None) -> bool:
     """Whether the classifier is wrong or in doubt far more often on the images warped. Known `logits` spare a pass."""
-    clean = clean[: 8 * batch_size(clean.pixels.shape)]
+    clean = clean[: 8 * handful(clean.pixels.shape)]
     logits = classifier.predict(clean.images) if logits is None else logits[: len(clean)]
     own = np.eye(classifier.num_classes, dtype=bool)[clean.labels]
     plain, moved = (

@@ -2,15 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_advdetect import data
-from keras_advdetect.classifier.batches import batch_size
+from keras_advdetect.classifier.batches import handful
 from keras_advdetect.classifier.classifier import Classifier
 from keras_advdetect.pixels import Pixels, own_bounds, usual_scalings
+from keras_advdetect.progress import Advance, Verbose, progress
 
 MAX_BYTES = 1 << 30  # of images held at once
 DEFAULT_SIDE = 224  # for picture files, where the model takes any size
@@ -35,6 +36,18 @@ class Labelled:
     def __getitem__(self, rows: slice | np.ndarray) -> "Labelled":
         return dataclasses.replace(self, images=self.images[rows], labels=self.labels[rows])
 
+    def without(self, fingerprints: Any) -> "Labelled":
+        """These images, less those that have one of the hashes."""
+        known = np.isin(data.fingerprints(self.images), np.asarray(fingerprints, np.uint64))
+        return self[~known] if known.any() else self
+
+    def parts(self, on_batch: Advance = int) -> Iterator["Labelled"]:
+        """A handful at a time, for work that makes copies. `on_batch` is told the size of each that is finished."""
+        size = handful(self.pixels.shape)
+        for start in range(0, len(self), size):
+            yield (part := self[start : start + size])
+            on_batch(len(part))
+
 
 def read(
     classifier: Classifier,
@@ -42,18 +55,30 @@ def read(
     limit: int,
     seed: int = 0,
     *,
+    needed: int = 1,
     split: str = "train",
     pixels: Pixels | None = None,
     class_names: Sequence[str] | None = None,
+    verbose: Verbose = False,
 ) -> Labelled:
-    """Up to `limit` images of `ds`, and at most `MAX_BYTES`. Without `pixels`, the images tell what they are."""
+    """Up to `limit` images of `ds`, and at most `MAX_BYTES`. Without `pixels`, the images tell what they are.
+
+    It is an error if the `needed` number of images would not fit.
+    """
     if isinstance(ds, Labelled):
         return ds[:limit]
     shape = pixels.shape if pixels else tuple(side or DEFAULT_SIDE for side in classifier.input_shape)
     sizer = pixels or Pixels(shape, classifier.dtype, ((0,), (1,)))
-    source = data.open_source(ds, shape, sizer.resize, split=split, limit=limit, class_names=class_names)
-    sample = data.sample(source, limit, seed, MAX_BYTES // 4)
-    images, labels = classifier.conform(sample.images), sample.labels
+    stored = min(limit, _room(shape))
+    source = data.open_source(ds, shape, sizer.resize, split=split, limit=stored, class_names=class_names)
+    with progress("Reading", source.count, verbose) as advance:
+        images, labels = data.sample(source, limit, seed, MAX_BYTES // 4, advance)
+    if len(images) == _room(images.shape[1:]) < needed:
+        raise ValueError(
+            f"This needs {needed} images, and only {len(images)} of shape {images.shape[1:]} fit within the limit of "
+            f"{MAX_BYTES >> 20} MiB. Ask for a higher `fpr`."
+        )
+    images = classifier.conform(images)
     if pixels and images.shape[1:] != pixels.shape:
         raise ValueError(f"The guard takes images of shape {pixels.shape}. Received: images of {images.shape[1:]}")
     if labels is not None and not 0 <= labels.min() <= labels.max() < classifier.num_classes:
@@ -62,9 +87,9 @@ def read(
             f"Received: labels from {labels.min()} to {labels.max()}"
         )
     if source.pictures:
-        pixels = pixels or _best_scaling(classifier, images, labels)
-        for start in range(0, len(images), 256):  # in place, since the sample may be most of what memory holds
-            images[start : start + 256] = pixels.from_pictures(images[start : start + 256])
+        pixels = pixels or _best_scaling(classifier, images, labels, verbose)
+        for part in np.array_split(images, -(-len(images) // handful(shape))):
+            part[:] = pixels.from_pictures(part)  # in place, since the sample may be most of what memory holds
     elif pixels:
         pixels.check(images, pixels.SLACK)
     else:
@@ -77,15 +102,19 @@ def read(
     return labelled
 
 
+def _room(shape: Sequence[int]) -> int:
+    return max(MAX_BYTES // max(4 * math.prod(shape), 1), 1)
+
+
 def _probe_size(images: np.ndarray) -> int:
-    return max(2 * batch_size(images.shape[1:]), 48)
+    return max(2 * handful(images.shape[1:]), 48)
 
 
 def _accuracy(classifier: Classifier, images: Any, labels: np.ndarray) -> float:
     return float(np.mean(classifier.predict(np.asarray(images)).argmax(1) == labels))
 
 
-def _best_scaling(classifier: Classifier, pictures: np.ndarray, labels: np.ndarray | None) -> Pixels:
+def _best_scaling(classifier: Classifier, pictures: np.ndarray, labels: np.ndarray | None, verbose: Verbose) -> Pixels:
     shape, count = pictures.shape[1:], _probe_size(pictures)
     scalings = usual_scalings(shape, classifier.dtype)
     if classifier.bounds:
@@ -98,7 +127,11 @@ def _best_scaling(classifier: Classifier, pictures: np.ndarray, labels: np.ndarr
         )
     if labels is None:
         return scalings[0]
-    scores = [_accuracy(classifier, each.from_pictures(pictures[:count]), labels[:count]) for each in scalings]
+    scores = []
+    with progress("Finding the model's pixel range", len(scalings), verbose) as advance:
+        for each in scalings:
+            scores.append(_accuracy(classifier, each.from_pictures(pictures[:count]), labels[:count]))
+            advance(1)
     # Many models do about as well on a wrong scale. A rarer scaling must win by more than luck.
     luck = math.sqrt(max(scores) * (1 - max(scores)) / len(labels[:count]))
     return next(each for each, score in zip(scalings, scores, strict=True) if score >= max(scores) - luck)

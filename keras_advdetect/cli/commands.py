@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import keras_advdetect as kad
 from keras_advdetect.evaluation.report import check_path
 from keras_advdetect.guard import load
+from keras_advdetect.progress import progress
 
 
 class Result(NamedTuple):
@@ -41,7 +42,8 @@ def fit(args: Namespace) -> Result:
 def calibrate(args: Namespace) -> Result:
     """Move a guard's threshold, without fitting it again."""
     _check_guard_path(args.output or args.guard)
-    return _saved(load_guard(args.guard).calibrate(args.data, args.fpr), args.output or args.guard)
+    guard = load_guard(args.guard).calibrate(args.data, args.fpr, verbose=not args.quiet)
+    return _saved(guard, args.output or args.guard)
 
 
 def evaluate(args: Namespace) -> Result:
@@ -59,7 +61,9 @@ def evaluate(args: Namespace) -> Result:
 
 def export(args: Namespace) -> Result:
     """Write a guard as the next version for TF Serving."""
-    path = kad.export(load_guard(args.guard), args.model_dir, details=args.details)
+    guard = load_guard(args.guard)
+    with progress("Exporting", None, not args.quiet):
+        path = kad.export(guard, args.model_dir, details=args.details)
     return Result(path, {"path": path})
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 import keras_advdetect as kad
-from keras_advdetect.classifier import batch_size, read
+from keras_advdetect.classifier import handful, read
 from keras_advdetect.cli.commands import Result, check_writable, load_guard, named
 from keras_advdetect.data import pictures
 from keras_advdetect.files import replacing
@@ -77,7 +77,7 @@ def _judged(guard: kad.GuardedModel, pixels: Pixels, files: Iterator[Path]) -> I
 
     names = guard.card.class_names
     with ThreadPoolExecutor(2) as pool:
-        while batch := list(itertools.islice(files, batch_size(pixels.shape))):
+        while batch := list(itertools.islice(files, handful(pixels.shape))):
             loaded = list(pool.map(picture, batch))
             good = np.array([each for each in loaded if not isinstance(each, str)], np.uint8)
             outputs = guard.inspect(pixels.from_pictures(good.reshape(-1, *pixels.unit_shape)))
@@ -108,7 +108,9 @@ def attack(args: Namespace) -> Result:
     method, model = kind(**options, quantize=True, seed=args.seed), load(args.model)
     classifier, card = kad.Classifier(model, bounds=args.bounds), getattr(model, "card", None)
     known = {"pixels": card.pixels, "class_names": card.class_names} if card and not args.bounds else {}
-    clean = read(classifier, named(args), args.max_images, args.seed or 0, split="test", **known)
+    clean = read(
+        classifier, named(args), args.max_images, args.seed or 0, split="test", verbose=not args.quiet, **known
+    )
     with progress("Attacking", len(clean), not args.quiet) as advance:
         images = method(classifier.within(clean.pixels), clean.images, clean.labels, on_batch=advance)
     with replacing(args.output) as partial:

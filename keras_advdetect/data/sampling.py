@@ -1,12 +1,13 @@
 """Takes a sample of bounded size from a stream of any length and order."""
 
-import dataclasses
 import hashlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from keras_advdetect.data.sources import Batch, Source
+from keras_advdetect.progress import Advance
 
 # A stream that is not known to end is read until it repeats itself, or is shuffled and has given plenty.
 REPEATS = 2_000
@@ -14,8 +15,7 @@ PLENTY = 50_000
 MAX_IMAGES = 2_000_000
 
 
-@dataclasses.dataclass(frozen=True)
-class Sample:
+class Sample(NamedTuple):
     """Distinct images in random order, with their labels if the data has any."""
 
     images: np.ndarray
@@ -51,7 +51,7 @@ def once(source: Source, plenty: int = PLENTY) -> Iterator[Batch]:
             return
 
 
-def sample(source: Source, limit: int, seed: int, max_values: int) -> Sample:
+def sample(source: Source, limit: int, seed: int, max_values: int, on_batch: Advance = int) -> Sample:
     """Up to `limit` distinct images, in the classes' own proportions but with at least one of each.
 
     They hold at most `max_values` numbers in all.
@@ -68,10 +68,12 @@ def sample(source: Source, limit: int, seed: int, max_values: int) -> Sample:
             raise ValueError(f"The images differ in shape: {sorted(shapes)}. Resize them to one size.")
         limit = min(limit, max(max_values // max(images[:1].size, 1), 1))
         labelled &= labels is not None
+        kind = np.float32 if images.dtype in (np.float64, np.int64) else images.dtype  # as they will be used
         for row, rank in enumerate((fingerprints(images) * salt).tolist()):
-            kept[rank] = images[row].copy(), 0 if labels is None else int(labels[row])
-        if len(kept) > 1.25 * limit:
+            kept[rank] = images[row].astype(kind), 0 if labels is None else int(labels[row])
+        if len(kept) > 1.1 * limit:
             kept = _best(kept, limit)
+        on_batch(len(images))
     if not kept:
         raise ValueError("The data set is empty: it holds no images.")
     rows = [entry for _, entry in sorted(_best(kept, limit).items())]

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import os
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,16 +11,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_advdetect.data import pictures, records
+from keras_advdetect.data import npz, pictures, records
 from keras_advdetect.data.labels import as_labels
+from keras_advdetect.data.npz import IMAGE_KEYS, LABEL_KEYS
 from keras_advdetect.files import PathLike
 
 Batch = tuple[np.ndarray, np.ndarray | None]
 Resize = Callable[[Any], Any]
 
 BATCH_BYTES = 16 << 20
-IMAGE_KEYS = ("image", "images", "img", "x")
-LABEL_KEYS = ("label", "labels", "y")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +97,7 @@ def open_source(
     if isinstance(ds, str | os.PathLike):
         name = os.fspath(ds)
         if name.lower().endswith(".npz"):
-            return _stored(*_npz(name, split))
+            return _npz(npz.Images(name, split))
         if isinstance(ds, os.PathLike) or Path(name).exists() or name.startswith((".", "/", "~")):
             raise FileNotFoundError(f"{name} is not a folder of pictures or an .npz file.")
         return _tfds(name, split, resize)
@@ -144,11 +142,21 @@ def _batch(element: Any) -> Batch:
 
 def _arrays(images: Any, labels: Any) -> Source:
     images = images if isinstance(images, np.ndarray) else np.asarray(images)  # a memory map stays on disk
-    if not images.ndim or not len(images):
+    shape = images.shape or (0,)
+    return _in_parts(lambda size: np.split(images, range(size, len(images), size)), shape, labels)
+
+
+def _in_parts(parts: Callable[[int], Iterable[np.ndarray]], shape: tuple[int, ...], labels: Any) -> Source:
+    """An array of this shape, which `parts` gives so many rows at a time."""
+    if not shape[0]:
         return Source(lambda: iter(()), 0)
-    labels, size = None if labels is None else as_labels(labels, len(images)), _batch_size(images.shape[1:])
-    parts = [slice(start, start + size) for start in range(0, len(images), size)]
-    return Source(lambda: ((images[part], None if labels is None else labels[part]) for part in parts), len(images))
+    labels, size = None if labels is None else as_labels(labels, shape[0]), _batch_size(shape[1:])
+
+    def batches() -> Iterator[Batch]:
+        for index, part in enumerate(parts(size)):
+            yield part, None if labels is None else labels[index * size :][:size]
+
+    return Source(batches, shape[0])
 
 
 def _dataset(ds: tf.data.Dataset, shape: Sequence[int | None]) -> Source:
@@ -179,27 +187,10 @@ def _drop_missing(element: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(part for part in _parts(element[0] if len(element) == 1 else element) if part is not None)
 
 
-def _npz(path: str, split: str) -> tuple[np.ndarray, np.ndarray | None]:
-    if Path(path).exists() and not zipfile.is_zipfile(path):
-        raise ValueError(f"{path} is not a whole .npz file.")
-    with np.load(path) as arrays:
-        for keys in (
-            (f"x_{split}", f"y_{split}"),
-            (f"X_{split}", f"y_{split}"),
-            (f"{split}_images", f"{split}_labels"),
-            *itertools.product((*IMAGE_KEYS, "X"), [next((key for key in LABEL_KEYS if key in arrays), "")]),
-            ("arr_0", "arr_1"),
-        ):
-            if keys[0] in arrays:
-                return arrays[keys[0]], arrays.get(keys[1])
-        raise ValueError(
-            f"Expected `images` and `labels`, or `x_{split}` and `y_{split}`, in {path}. Received: {arrays.files}"
-        )
-
-
-def _stored(images: np.ndarray, labels: np.ndarray | None) -> Source:
+def _npz(images: npz.Images) -> Source:
     """Bytes in a file are pictures, and floats are ready for the model."""
-    return dataclasses.replace(_arrays(images, labels), pictures=images.dtype == np.uint8)
+    source = _in_parts(images.parts, images.shape, images.labels)
+    return dataclasses.replace(source, pictures=images.dtype == np.uint8)
 
 
 def _tfds(name: str, split: str, resize: Resize) -> Source:
@@ -244,8 +235,9 @@ def _folder(path: Path, class_names: Sequence[str] | None, resize: Resize, limit
         raise ValueError(f"{path} has sub-folders that are not among the classes {list(names)}: {unknown}")
     index = {name: int(name) if numbered else position for position, name in enumerate(names)}
     labels = np.array([index[owner] for owner in owners]) if owners else None
-    # Files are in order of class, so even steps cover the classes.
-    chosen = np.unique(np.linspace(0, len(files) - 1, min(len(files), 2 * limit if limit else len(files))).astype(int))
+    # Files are in order of class, so even steps cover the classes. The spare ones make up for copies.
+    count = min(len(files), int(1.25 * limit) + 64) if limit else len(files)
+    chosen = np.unique(np.linspace(0, len(files) - 1, count).astype(int))
 
     def batches() -> Iterator[Batch]:
         for start in range(0, len(chosen), 64):

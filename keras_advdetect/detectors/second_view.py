@@ -11,7 +11,7 @@ import numpy as np
 from keras import KerasTensor, ops
 
 from keras_advdetect import metrics
-from keras_advdetect.classifier import batch_size, batched
+from keras_advdetect.classifier import batched, handful
 from keras_advdetect.detectors.base import Detector, Seen, Training, View
 from keras_advdetect.detectors.denoiser import Denoiser
 from keras_advdetect.detectors.margin import Leads
@@ -44,7 +44,7 @@ class SecondView(Detector):
 def _best_move(training: Training, cleaned: View) -> "Move":
     """Try each move on a few hundred rows, with a linear model in the network's place."""
     classifier, pixels, images = training.classifier, training.pixels, keras.Input(training.pixels.unit_shape)
-    count = max(2 * batch_size(pixels.shape), 64)
+    count = max(2 * handful(pixels.shape), 64)
     sides = [training.rng.permutation(np.flatnonzero(training.attacked == side))[:count] for side in (False, True)]
     rows = np.concatenate(sides)
     first = classifier.predict(pixels.from_unit(training.images(rows)))

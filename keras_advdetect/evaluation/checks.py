@@ -39,7 +39,7 @@ def on_the_guard(bench: Bench, budget: Budget) -> list[Check]:
     """Whatever these attacks get past the guard counts in the worst case too."""
     norm, radius = budget
     few = bench.everything[:FLOOR]
-    images = bench.attack(a.WeightedPGD(1.0, 200, norm=math.inf), few)
+    images = bench.attack(a.WeightedPGD(1.0, 200, norm=math.inf), few, "as a check")
     answers = bench.guard.inspect(images)
     unbounded = Rate.of((answers["class_id"] != bench.clean.labels[few]) & ~answers["is_adversarial"])
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_advdetect import changes
 from keras_advdetect.attacks import Attack
-from keras_advdetect.classifier import Labelled, batch_size
+from keras_advdetect.classifier import Labelled, handful
 from keras_advdetect.evaluation import checks, threats
 from keras_advdetect.evaluation.report import Report
 from keras_advdetect.evaluation.trials import Bench, budget_of
@@ -44,10 +44,10 @@ def evaluate(
     if max_images < 1 or not all(isinstance(attack, Attack) for attack in attacks or ()):
         raise ValueError(f"Expected `max_images` above zero, and a list of attacks. Received: {max_images}, {attacks}")
     rng = np.random.default_rng(seed)
-    with progress("Clean and changed images", None, verbose):
-        clean = guard.read(ds, MAX_CLEAN, int(rng.integers(2**30)))
-        outputs = guard.inspect(clean.images)
-        ordinary = _ordinary_changes(guard, clean[: max(2 * batch_size(clean.pixels.shape), 100)], rng)
+    clean = guard.read(ds, MAX_CLEAN, int(rng.integers(2**30)), verbose=verbose)
+    with progress("Clean images", len(clean), verbose) as advance:
+        outputs = guard.inspect(clean.images, advance)
+    ordinary = _ordinary_changes(guard, clean[: max(2 * handful(clean.pixels.shape), 100)], rng, verbose)
     right = np.flatnonzero(outputs["class_id"] == clean.labels)
     if not len(right):
         raise ValueError("The classifier has none of these images right, so there is nothing to attack.")
@@ -64,11 +64,12 @@ def evaluate(
     return Report(bench, clean, outputs, ordinary, budgets if adaptive else [], found, notes)
 
 
-def _ordinary_changes(guard: GuardedModel, clean: Labelled, rng: np.random.Generator) -> dict[str, Rate]:
-    unit = clean.pixels.to_unit(clean.images)
-    return {
-        name: Rate.of(
-            guard.inspect(clean.pixels.from_unit(changes.to_8_bits(changes.apply(change, unit, rng))))["is_adversarial"]
-        )
-        for name, change in changes.ORDINARY.items()
-    }
+def _ordinary_changes(
+    guard: GuardedModel, clean: Labelled, rng: np.random.Generator, verbose: Verbose
+) -> dict[str, Rate]:
+    unit, rates = clean.pixels.to_unit(clean.images), {}
+    with progress("Ordinary changes", len(changes.ORDINARY) * len(clean), verbose) as advance:
+        for name, change in changes.ORDINARY.items():
+            images = clean.pixels.from_unit(changes.to_8_bits(changes.apply(change, unit, rng)))
+            rates[name] = Rate.of(guard.inspect(images, advance)["is_adversarial"])
+    return rates

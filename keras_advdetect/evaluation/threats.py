@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_advdetect import attacks as a
 from keras_advdetect import detectors
-from keras_advdetect.classifier import Labelled, batch_size
+from keras_advdetect.classifier import Labelled, handful
 from keras_advdetect.evaluation.trials import Bench, Budget, show_budget
 from keras_advdetect.fitting import Recipe, fit_detectors
 from keras_advdetect.guard import GuardedModel
@@ -49,8 +49,7 @@ def knowing_the_classifier(bench: Bench, suite: Sequence[a.Attack]) -> None:
 def querying_the_service(bench: Bench, budget: Budget, spare: Labelled) -> list[str]:
     """The attacker has the classifier too, and sees the service's answers. Returns notes on what was left out."""
     norm, radius = budget
-    with progress("Retrying", None, bench.verbose):
-        _retry(bench, budget)
+    _retry(bench, budget)
     for note, weights in (("on the flag", {"flag_weight": 1e3}), ("on the error", {"error_weight": 0.2})):
         square = a.GuardSquare(radius, QUERIES, norm=norm, score_weight=0, **weights)  # type: ignore[arg-type]
         bench.run("service", square, bench.standing("service", most=48), note)
@@ -72,7 +71,7 @@ def _retry(bench: Bench, budget: Budget) -> None:
     result, waiting = origin.copy(), bench.everything
     for attack in (a.PGD(radius, 10, norm=norm), a.AveragedPGD(radius, 12, norm=norm, mirror=False)):
         change = np.zeros_like(origin)
-        change[waiting] = bench.attack(attack, waiting) - origin[waiting]
+        change[waiting] = bench.attack(attack, waiting, "to retry") - origin[waiting]
         for share in (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 1):
             images = origin[waiting] + np.float32(share) * change[waiting]
             waiting = _submit(bench.guard, images, labels, result, waiting)
@@ -97,7 +96,7 @@ def _own_guard(bench: Bench, spare: Labelled) -> GuardedModel:
     alike = [detectors.RobustHead(epochs=20) if each.stands_alone else each for each in alike]
     return fit_detectors(
         bench.guard.classifier,
-        spare[: max(3 * batch_size(spare.pixels.shape), MIN_SPARE)],
+        spare[: max(3 * handful(spare.pixels.shape), MIN_SPARE)],
         detectors=alike or None,
         fpr=0.03,
         seed=int(bench.rng.integers(2**30)),
@@ -128,15 +127,19 @@ def _everything_else(bench: Bench, budget: Budget, guides: Labelled) -> None:
     leaning = np.where(guides.labels == bench.clean.labels[rows, None], -np.inf, bench.logits[rows][:, guides.labels])
     bench.run("guard", a.FeatureMatching(radius, norm=norm, guides=guides.images[leaning.argmax(1)]), rows)
 
-    with progress("Aiming at each class", None, bench.verbose):
-        rows = bench.standing("guard", budget)
-        result, waiting = bench.clean.images[rows], np.arange(len(rows))
-        # A weight suits one steepness of the score. The selective attack suits any, but is less exact.
-        kinds = (
-            a.SelectivePGD(radius, norm=norm, targeted=True),
-            a.WeightedPGD(radius, norm=norm, weight=3, targeted=True),
-        )
-        for aimed, targets in itertools.product(kinds, bench.rivals.T[:TARGETS]):
-            images = bench.attack(aimed, rows[waiting], targets[rows[waiting]])
-            waiting = _submit(bench.guard, images, bench.clean.labels[rows], result, waiting)
-        bench.record(f"PGD {show_budget(budget)} at each class", "Aimed", "guard", budget, rows, result)
+    _aim_at_each_class(bench, budget)
+
+
+def _aim_at_each_class(bench: Bench, budget: Budget) -> None:
+    norm, radius = budget
+    rows = bench.standing("guard", budget)
+    result, waiting = bench.clean.images[rows], np.arange(len(rows))
+    # A weight suits one steepness of the score. The selective attack suits any, but is less exact.
+    kinds = (
+        a.SelectivePGD(radius, norm=norm, targeted=True),
+        a.WeightedPGD(radius, norm=norm, weight=3, targeted=True),
+    )
+    for aimed, (place, targets) in itertools.product(kinds, enumerate(bench.rivals.T[:TARGETS], 1)):
+        images = bench.attack(aimed, rows[waiting], f"at rival {place}", targets[rows[waiting]])
+        waiting = _submit(bench.guard, images, bench.clean.labels[rows], result, waiting)
+    bench.record(f"PGD {show_budget(budget)} at each class", "Aimed", "guard", budget, rows, result)

@@ -71,23 +71,22 @@ class Bench:
         """Each image's wrong classes, the likeliest first."""
         return np.argsort(-self.logits, 1, kind="stable")[:, 1:]
 
-    def attack(self, attack: Attack, rows: np.ndarray, targets: Any = None, model: Any = None) -> np.ndarray:
+    def attack(
+        self, attack: Attack, rows: np.ndarray, note: str = "", targets: Any = None, model: Any = None
+    ) -> np.ndarray:
         if attack.seed is None:
             attack = dataclasses.replace(attack, seed=int(self.rng.integers(2**30)))
         if attack.targeted and targets is None:
             targets = self.rivals[rows, self.rng.integers(self.rivals.shape[1], size=len(rows))]
         images = np.clip(self.clean.images[rows], self.clean.pixels.low, self.clean.pixels.high)
-        return attack(
-            (model or self.guard).classifier.briefly(), images, self.clean.labels[rows] if targets is None else targets
-        )
+        labels = self.clean.labels[rows] if targets is None else targets
+        with progress(describe(attack, note), len(rows), self.verbose if len(rows) else False) as advance:
+            return attack((model or self.guard).classifier.briefly(), images, labels, on_batch=advance)
 
-    def run(self, threat: Threat, attack: Attack, rows: np.ndarray, note: str = "", **options: Any) -> np.ndarray:
+    def run(self, threat: Threat, attack: Attack, rows: np.ndarray, note: str = "", model: Any = None) -> None:
         """Attack some of the images and record the results."""
-        name = " ".join(filter(None, [describe(attack), note]))
-        with progress(name, None, self.verbose):
-            images = self.attack(attack, rows, **options)
-            self.record(name, type(attack).__name__, threat, budget_of(attack), rows, images)
-        return images
+        images = self.attack(attack, rows, note, model=model)
+        self.record(describe(attack, note), type(attack).__name__, threat, budget_of(attack), rows, images)
 
     def record(
         self, name: str, family: str, threat: Threat, budget: Budget | None, rows: np.ndarray, images: np.ndarray
@@ -134,11 +133,12 @@ def show_budget(budget: Budget) -> str:
     return f"L{norm:g} {radius:.3g}"
 
 
-def describe(attack: Attack) -> str:
+def describe(attack: Attack, note: str) -> str:
     budget, confidence = budget_of(attack), float(np.max(vars(attack).get("confidence", 0)))
     parts = [
         type(attack).__name__,
         budget and show_budget(budget),
         not budget and confidence and f"lead {confidence:.2g}",
+        note,
     ]
-    return " ".join(part for part in parts if isinstance(part, str))
+    return " ".join(part for part in parts if part and isinstance(part, str))

@@ -127,12 +127,9 @@ def _features(detectors: list[Detector], training: Training, view: View | None) 
 def _run(training: Training, images: Any, classes: Any, outputs: Any, label: str) -> Any:
     """Compute `outputs` for every row, and note which attacks worked."""
     with progress(label, len(training.sources), training.verbose) as advance:
-
-        def batch(rows: slice) -> np.ndarray:
-            advance(len(training.sources[rows]))
-            return training.pixels.from_unit(training.images(rows))
-
-        answers, values = batched(images, [classes, outputs])(len(training.sources), batch)
+        answers, values = batched(images, [classes, outputs])(
+            len(training.sources), lambda rows: training.pixels.from_unit(training.images(rows)), advance
+        )
     right = answers == training.labels[training.sources]
     training.fooled = training.attacked & ~right & right[training.sources]  # the first rows are the originals
     return values

@@ -88,7 +88,7 @@ def generate_examples(
         recipe: That mix, if it has been measured already, as for one shard of many.
     """
     classifier, rng = Classifier.of(model), np.random.default_rng(seed)
-    clean = read(classifier, ds, MAX_IMAGES, int(rng.integers(2**30)))
+    clean = read(classifier, ds, MAX_IMAGES, int(rng.integers(2**30)), verbose=verbose)
     clean = clean[: fitting_limit(clean.images[0].size)]
     pixels, recipe = clean.pixels, recipe or Recipe.measure(classifier, clean)
     classifier = classifier.within(pixels).briefly()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_advdetect.attacks import BIM, PGD, Attack, AveragedPGD, DeepFool
-from keras_advdetect.classifier import Classifier, Labelled, batch_size, familiar
+from keras_advdetect.classifier import Classifier, Labelled, familiar, handful
 
 Job = tuple[Attack, np.ndarray]  # an attack, and the rows of the images to run it on
 
@@ -41,7 +41,7 @@ class Recipe:
 
     @classmethod
     def measure(cls, classifier: Classifier, clean: Labelled) -> "Recipe":
-        pixels, images = clean.pixels, clean.images[: max(batch_size(clean.pixels.shape) // 4, 16)]
+        pixels, images = clean.pixels, clean.images[: max(handful(clean.pixels.shape) // 4, 16)]
         logits, mirrored = classifier.predict(images), classifier.predict(images[:, :, ::-1])
         fooling = DeepFool(candidates=1)(classifier.within(pixels).briefly(), images)
         change = pixels.to_unit(fooling) - pixels.to_unit(images)

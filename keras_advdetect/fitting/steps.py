@@ -12,7 +12,7 @@ from keras_advdetect.detectors import Detector
 from keras_advdetect.fitting.assembly import Detectors, choose, fit_guard
 from keras_advdetect.fitting.examples import MAX_IMAGES, fitting_limit, generate_examples
 from keras_advdetect.guard import GuardedModel
-from keras_advdetect.progress import Verbose, progress
+from keras_advdetect.progress import Verbose
 
 MIN_IMAGES = 50  # to fit on
 CALIBRATION_SHARE = 0.35
@@ -55,38 +55,33 @@ def fit_detectors(
     if not any(detector.needs_attacks for detector in chosen):
         attacks = attacks or []
     seeds = np.random.default_rng(seed).integers(2**30, size=3).tolist()
-    with progress("Reading the model and the data", None, verbose):
-        classifier = Classifier(model, bounds=bounds, taps=taps)
-        fitting, held_out = split(classifier, ds, validation_data, fpr, seeds[0])
+    classifier = Classifier(model, bounds=bounds, taps=taps)
+    fitting, held_out = split(classifier, ds, validation_data, fpr, seeds[0], verbose)
 
     examples = generate_examples(classifier, fitting, attacks=attacks, seed=seeds[1], verbose=verbose)
     guard = fit_guard(classifier, examples, detectors=chosen, seed=seeds[2], verbose=verbose)
-    with progress("Calibrating", None, verbose):
-        return (
-            guard.calibrate_by(chosen[0].own_threshold, held_out, None)
-            if fpr is None
-            else guard.calibrate(held_out, fpr)
-        )
+    if fpr is None:
+        return guard.calibrate_by(chosen[0].own_threshold, held_out, None, verbose)
+    return guard.calibrate(held_out, fpr, verbose=verbose)
 
 
 def split(
-    classifier: Classifier, ds: Any, validation_data: Any, fpr: float | None, seed: int
+    classifier: Classifier, ds: Any, validation_data: Any, fpr: float | None, seed: int, verbose: Verbose
 ) -> tuple[Labelled, Labelled]:
     """The images to fit on and those to calibrate on. None is in both."""
     rate = 0.05 if fpr is None else fpr
     needed = calibration.images_needed(rate)
     wanted = max(PLENTY * needed, 4_000)
     if validation_data is None:
-        clean = read(classifier, ds, MAX_IMAGES + wanted, seed)
+        clean = read(classifier, ds, MAX_IMAGES + wanted, seed, needed=needed + MIN_IMAGES, verbose=verbose)
         check_count(len(clean), rate)
         count = max(round(CALIBRATION_SHARE * len(clean)), needed, len(clean) - fitting_limit(clean.images[0].size))
         return clean[count:], clean[:count]
-    fitting = read(classifier, ds, MAX_IMAGES, seed)
+    fitting = read(classifier, ds, MAX_IMAGES, seed, verbose=verbose)
     fitting = fitting[np.arange(min(len(fitting), fitting_limit(fitting.images[0].size)))]  # a copy frees the rest
-    held_out = read(
-        classifier, validation_data, wanted, seed, split="test", pixels=fitting.pixels, class_names=fitting.class_names
-    )
-    held_out = held_out[~np.isin(data.fingerprints(held_out.images), data.fingerprints(fitting.images))]
+    alike: dict[str, Any] = {"pixels": fitting.pixels, "class_names": fitting.class_names}
+    held_out = read(classifier, validation_data, wanted, seed, needed=needed, split="test", verbose=verbose, **alike)
+    held_out = held_out.without(data.fingerprints(fitting.images))
     if len(held_out) < needed or len(fitting) < MIN_IMAGES:
         raise ValueError(
             f"Too few images: fpr={fpr} needs {MIN_IMAGES} distinct images in `ds`, and {needed} others in "

@@ -11,11 +11,12 @@ import keras
 import numpy as np
 from keras import KerasTensor
 
-from keras_advdetect import calibration, data
+from keras_advdetect import calibration
 from keras_advdetect.classifier import Classifier, Labelled, batched, batches, familiar, read
 from keras_advdetect.classifier.snapshot import unloadable
 from keras_advdetect.files import PathLike, replacing
 from keras_advdetect.guard.card import FORMAT_VERSION, Card
+from keras_advdetect.progress import Advance, Verbose, progress
 
 Tensor = Any
 
@@ -52,40 +53,47 @@ class GuardedModel(keras.Model):
         """As Keras's, with a batch size that suits the images: 32 is too few digits, and too many photos."""
         return super().predict(x, batch_size or batches.batch_size(self.card.pixels.shape), *args, **kwargs)
 
-    def inspect(self, images: np.ndarray) -> dict[str, np.ndarray]:
+    def inspect(self, images: np.ndarray, on_batch: Advance = int) -> dict[str, np.ndarray]:
         """As `predict`, with `logits` and `detector_scores` too."""
         compiled = self.classifier.compiled
         if "inspect" not in compiled:
             inner = {"logits": self.get_layer("logits").output, "detector_scores": self.detector_scores}
             compiled["inspect"] = batched(self.input, {**self.output, **inner})
-        return compiled["inspect"](self.classifier.conform(images))
+        return compiled["inspect"](self.classifier.conform(images), on_batch=on_batch)
 
     def reconstruct(self, images: Tensor, classes: Tensor) -> Tensor:
         """Redraw each image from the features of the given class."""
         code = self.get_layer("classifier")(keras.ops.cast(images, "float32"))["code"]
         return self.get_layer("decoder")([code, keras.ops.cast(classes, "int32")])
 
-    def read(self, ds: Any, limit: int, seed: int = 0, split: str = "test") -> Labelled:
+    def read(self, ds: Any, limit: int, seed: int = 0, **options: Any) -> Labelled:
         """Up to `limit` images of `ds`, read as they were in fitting, less any that the detectors learned from."""
         card = self.card
-        limits = limit + len(card.fitted_on)
-        clean = read(self.classifier, ds, limits, seed, split=split, pixels=card.pixels, class_names=card.class_names)
-        fresh = ~np.isin(data.fingerprints(clean.images), np.array(card.fitted_on, np.uint64))
-        if not fresh.any():
+        options = {"split": "test", "pixels": card.pixels, "class_names": card.class_names, **options}
+        clean = read(self.classifier, ds, limit + len(card.fitted_on), seed, **options).without(card.fitted_on)
+        if not len(clean):
             raise ValueError("The guard was fitted on every one of these images. Give it images that it has not seen.")
-        return (clean if fresh.all() else clean[fresh])[:limit]
+        return clean[:limit]
 
-    def calibrate(self, ds: Any, fpr: float = 0.01) -> "GuardedModel":
+    def calibrate(self, ds: Any, fpr: float = 0.01, *, verbose: Verbose = "auto") -> "GuardedModel":
         """Move the threshold so that at most `fpr` of clean images like those of `ds` are flagged."""
-        clean = self.read(ds, max(20_000, 20 * calibration.images_needed(fpr)))
-        return self.calibrate_by(lambda scores: calibration.threshold(scores, fpr), clean, fpr)
+        needed = calibration.images_needed(fpr)
+        clean = self.read(ds, max(20_000, 20 * needed), needed=needed, verbose=verbose)
+        return self.calibrate_by(lambda scores: calibration.threshold(scores, fpr), clean, fpr, verbose)
 
-    def calibrate_by(self, rule: Callable[[np.ndarray], float], clean: Labelled, fpr: float | None) -> "GuardedModel":
+    def calibrate_by(
+        self, rule: Callable[[np.ndarray], float], clean: Labelled, fpr: float | None, verbose: Verbose = False
+    ) -> "GuardedModel":
         """Set the threshold to what `rule` makes of the clean scores."""
-        found = [self.inspect(clean.images)]
-        if memorised := fpr is not None and familiar.memorised(self.classifier, clean, found[0]["logits"]):
-            found.append(self.inspect(familiar.warped(clean, np.random.default_rng(0))))
-        threshold = max(rule(each["detector_scores"].sum(1)) for each in found)
+        rng = np.random.default_rng(0)
+        with progress("Calibrating", len(clean), verbose) as advance:
+            found = self.inspect(clean.images, advance)
+        scores = [found["detector_scores"]]
+        if memorised := fpr is not None and familiar.memorised(self.classifier, clean, found["logits"]):
+            with progress("Calibrating on warped copies", len(clean), verbose) as advance:
+                parts = [self.inspect(familiar.warped(part, rng))["detector_scores"] for part in clean.parts(advance)]
+            scores.append(np.concatenate(parts))
+        threshold = max(rule(each.sum(1)) for each in scores)
         if not np.isfinite(threshold):
             raise ValueError("The guard's scores on these images are not finite, so no threshold can be set.")
         # The last bits of a score differ between batches and exports. Keep the image at the threshold below it.

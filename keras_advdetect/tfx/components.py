@@ -14,7 +14,7 @@ from tfx.types.standard_artifacts import Examples, Model, ModelBlessing, ModelEv
 
 import keras_advdetect as kad
 from keras_advdetect import data
-from keras_advdetect.classifier import batch_size, read
+from keras_advdetect.classifier import handful, read
 from keras_advdetect.data import records
 from keras_advdetect.fitting import Recipe
 from keras_advdetect.fitting.examples import fitting_limit
@@ -84,7 +84,7 @@ def GenerateAttacks(
     # A hash picks the images, so their number varies a little around this.
     most = min((1 - CALIBRATION_SHARE) * count, max(count - 1.3 * needed, 1))
     wanted = min(max_images or fitting_limit(sample.images[0].size), most)
-    shards = math.ceil(wanted / (4 * batch_size(sample.pixels.shape)))
+    shards = math.ceil(wanted / (4 * handful(sample.pixels.shape)))
     recipe = Recipe.measure(classifier, sample)
     plan = attacking.Plan(
         model.uri, attacked.uri, sample.pixels, sample.class_names, recipe, wanted / count, shards, seed

@@ -1,0 +1,64 @@
+"""Images in an `.npz` file, read a part at a time, since the file may be larger than memory."""
+
+import contextlib
+import itertools
+import math
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+IMAGE_KEYS = ("image", "images", "img", "x")
+LABEL_KEYS = ("label", "labels", "y")
+
+
+class Images:
+    """The array of images for a split.
+
+    Attributes:
+        labels: The labels that are stored beside it, or None.
+    """
+
+    def __init__(self, path: str, split: str) -> None:
+        if Path(path).exists() and not zipfile.is_zipfile(path):
+            raise ValueError(f"{path} is not a whole .npz file.")
+        with np.load(path) as arrays:
+            self._path, (self._key, label_key) = path, _keys(arrays.files, split, path)
+            self.labels = arrays.get(label_key)
+        with self._opened() as (_, header):
+            self.shape, self._by_column, self.dtype = header
+        if self.dtype.kind not in "biuf" or len(self.shape) < 2:
+            raise ValueError(f"Expected an array of images in {path}. Received: {self.dtype} of shape {self.shape}")
+
+    def parts(self, size: int) -> Iterator[np.ndarray]:
+        if self._by_column:  # no image lies in one piece
+            with np.load(self._path) as arrays:
+                yield from np.split(arrays[self._key], range(size, self.shape[0], size))
+            return
+        with self._opened() as (file, _):
+            while part := file.read(size * math.prod(self.shape[1:]) * self.dtype.itemsize):
+                yield np.frombuffer(part, self.dtype).reshape(-1, *self.shape[1:])
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[tuple[IO[bytes], Any]]:
+        try:
+            with zipfile.ZipFile(self._path) as archive, archive.open(f"{self._key}.npy") as file:
+                np.lib.format.read_magic(file)
+                yield file, np.lib.format.read_array_header_1_0(file)
+        except zipfile.BadZipFile as error:
+            raise ValueError(f"{self._path} is damaged: {error}") from None
+
+
+def _keys(names: list[str], split: str, path: str) -> tuple[str, str]:
+    for keys in (
+        (f"x_{split}", f"y_{split}"),
+        (f"X_{split}", f"y_{split}"),
+        (f"{split}_images", f"{split}_labels"),
+        *itertools.product((*IMAGE_KEYS, "X"), [next((key for key in LABEL_KEYS if key in names), "")]),
+        ("arr_0", "arr_1"),
+    ):
+        if keys[0] in names:
+            return keys
+    raise ValueError(f"Expected `images` and `labels`, or `x_{split}` and `y_{split}`, in {path}. Received: {names}")
