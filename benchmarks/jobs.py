@@ -1,9 +1,17 @@
-"""Time each job through each interface, against its floor: the classifier's own passes that the job needs."""
+"""Time each job through each interface, against its floor: the classifier's own passes that the job needs.
 
-import collections
+Each job runs in a process of its own, so its time includes compiling, and its peak memory is its own.
+"""
+
+import contextlib
+import dataclasses
+import json
+import re
+import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,88 +19,170 @@ import tensorflow as tf
 from PIL import Image
 
 import keras_advdetect as kad
-from benchmarks import common
-from keras_advdetect import changes
-from keras_advdetect.classifier import batch_size, read
-from keras_advdetect.fitting.steps import split
-from keras_advdetect.metrics import Rate
+from benchmarks import common, tally
+from keras_advdetect.classifier import batch_size
+from keras_advdetect.data import pictures
+from keras_advdetect.files import replacing
+
+a = kad.attacks
+ATTACKS = [
+    *(a.FGSM(), a.BIM(), a.PGD(steps=10), a.MIM(), a.AutoPGD(steps=10), a.AveragedPGD(steps=10), a.DeepFool()),
+    *(a.CarliniWagner(steps=20), a.RBIM(steps=10), a.Square(queries=20), a.WeightedPGD(steps=10)),
+]
 
 
-def pass_times(model: Any, images: np.ndarray) -> tuple[float, float]:
-    """Seconds for one image's forward pass, and for its input gradient, through the user's own compiled model."""
-    batch = tf.constant(images[: batch_size(images.shape[1:])])
-    forward = tf.function(lambda x: model(x))
-    gradient = tf.function(lambda x: tf.gradients(tf.reduce_max(model(x), 1), x))
-    times = common.side_by_side({"forward": lambda: forward(batch), "gradient": lambda: gradient(batch)}, 3)
-    return times["forward"] / len(batch), times["gradient"] / len(batch)
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A classifier, the folder that holds its pictures and results, and how many images are attacked."""
+
+    model: Path
+    folder: Path
+    attacked: int
+    reported: int
+
+    def __truediv__(self, name: str) -> Path:
+        return self.folder / name
+
+
+def write_pictures(case: Case, data: str, counts: dict[str, int]) -> None:
+    """Folders to fit and to test on. Where the data has too few images, shifted copies make up the number."""
+    shape = kad.Classifier(kad.guard.load(case.model)).input_shape
+    images, labels = common.load(data, "train", shape)
+    order, start = np.random.default_rng(0).permutation(len(images)), 0
+    for name, count in counts.items():
+        own = order[start:][: min(count, len(images) * count // sum(counts.values()))]
+        start += len(own)
+        with replacing(case / name) as partial:
+            for index in range(count):
+                shift, row = index // len(own), own[index % len(own)]
+                picture = np.uint8(np.round(255 * np.roll(images[row], shift, 1))).squeeze()
+                (partial / str(labels[row])).mkdir(parents=True, exist_ok=True)
+                Image.fromarray(picture).save(partial / f"{labels[row]}/{index}.png", compress_level=1)
+
+
+def one_pass(case: Case) -> float:
+    """Seconds for one image through the user's own compiled model, at the better of two batch sizes."""
+    model = kad.guard.load(case.model)
+    size, forward = batch_size(model.input_shape[1:]), tf.function(lambda images: model(images))
+    batches = {count: tf.ones((count, *model.input_shape[1:])) for count in (size, 4 * size)}
+    times = common.side_by_side({count: lambda batch=batch: forward(batch) for count, batch in batches.items()}, 5)
+    return min(took / count for count, took in times.items())
+
+
+def in_python(case: Case, job: str) -> dict[str, Any]:
+    passes = tally.start()
+    with _prepared(case, job) as (run, judged):
+        passes.assign(tally.VIEWS * judged)
+        return {"seconds": common.seconds(run), "passes": int(passes), "memory": common.peak_memory()}
+
+
+@contextlib.contextmanager
+def _prepared(case: Case, job: str) -> Iterator[tuple[Callable[[], Any], int]]:
+    """The call to time, and how many images it judges out of the tally's sight."""
+    name, _, interface = job.partition(", ")
+    if name == "fit":
+        model = kad.guard.load(case.model)
+        yield lambda: kad.fit_detectors(model, case / "fit", seed=0).save(case / "guard.keras"), 0
+        return
+    guard, files = kad.guard.load(case / "guard.keras"), list(pictures.find(case / "test"))
+    pixels = guard.card.pixels
+    if attack := next((each for each in ATTACKS if type(each).__name__ == name), None):
+        few = guard.read(case / "test", case.attacked)
+        yield lambda: attack(guard, few.images, few.labels), 0
+    elif name != "predict":
+        calls = {
+            "calibrate": lambda: guard.calibrate(case / "test"),
+            "evaluate": lambda: kad.evaluate(guard, case / "test", max_images=case.reported, seed=0),
+            "save": lambda: guard.save(case / "copy.keras"),
+            "load": lambda: kad.guard.load(case / "guard.keras"),
+            "export": lambda: kad.export(guard, case / "models"),
+        }
+        yield calls[name], 0
+    else:
+        images = np.empty((len(files), *pixels.shape), np.float32)
+        for row, file in enumerate(files * (interface != "files over gRPC")):
+            images[row] = pixels.from_pictures(pictures.load(file, pixels.resize))[0]
+        with _predictor(case, guard, interface) as predict:
+            yield lambda: predict(files if interface == "files over gRPC" else images), len(files)
+
+
+@contextlib.contextmanager
+def _predictor(case: Case, guard: kad.GuardedModel, interface: str) -> Iterator[Callable[[Any], Any]]:
+    if interface == "Python":
+        yield lambda images: guard.predict(images, verbose=0)
+    elif interface == "SavedModel":
+        model, size = tf.saved_model.load(case / "models/1"), batch_size(guard.card.pixels.shape)
+        judge = model.signatures["serving_default"]
+        yield lambda images: [judge(tf.constant(part)) for part in np.split(images, range(size, len(images), size))]
+    else:
+        with kad.serving.Server(case / "models", port=0) as server, kad.serving.Client(server.address) as client:
+            yield client.predict
+
+
+def as_a_program(case: Case, python: str, words: list[Any]) -> dict[str, Any]:
+    """Its start-up counts too."""
+    for leftover in ("attacked", "pipeline"):
+        shutil.rmtree(case / leftover, ignore_errors=True)
+    command = [python, "-m", "benchmarks.tally", case / "tally.json", *words]
+    took = common.seconds(lambda: subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr))
+    return {"seconds": took, **json.loads((case / "tally.json").read_text())}
+
+
+def programs(case: Case) -> dict[str, list[Any]]:
+    guard, test, reported = case / "guard.keras", case / "test", ("--max-images", case.reported)
+    commands = {
+        "fit": [case.model, case / "fit", "-o", guard, "--seed", 0],
+        "calibrate": [guard, test, "-o", case / "copy.keras"],
+        "export": [guard, case / "models"],
+        "scan": [guard, test, "-o", case / "scan.csv"],
+        "attack": [guard, test, "--steps", 10, "--max-images", case.attacked, "-o", case / "attacked"],
+        "evaluate": [guard, test, *reported, "--seed", 0, "-o", case / "report.html"],
+    }
+    # Any guard is blessed, so that the run goes on to the end.
+    pipeline = ["--model", case.model, "--data", case / "fit", "--root", case / "pipeline", *reported, "--no-adaptive"]
+    return {
+        **{f"{name}, command": ["keras_advdetect_launcher.py", name, *words] for name, words in commands.items()},
+        "pipeline, TFX": ["pipelines/local.py", *pipeline, "--max-false-alarms", 1, "--min-detection", 0],
+    }
+
+
+JOBS = [
+    *("fit, Python", "fit, command", "save, Python", "load, Python", "export, Python", "export, command"),
+    *(f"predict, {interface}" for interface in ("Python", "SavedModel", "gRPC", "files over gRPC")),
+    *("scan, command", "calibrate, Python", "calibrate, command"),
+    *(f"{type(attack).__name__}, Python" for attack in ATTACKS),
+    *("attack, command", "evaluate, Python", "evaluate, command", "pipeline, TFX"),
+]
+PASSLESS = ("save", "load", "export")
+
+
+def measure(case: Case, job: str, tfx_python: str) -> dict[str, Any]:
+    python = tfx_python if job == "pipeline, TFX" else sys.executable
+    words = programs(case).get(job)
+    return as_a_program(case, python, words) if words else common.apart(in_python, case, job)[0]
 
 
 def main() -> None:
     parser = common.parser(__doc__, "jobs")
     parser.add_argument("--fit", type=int, default=700, help="images to fit on")
-    parser.add_argument("--test", type=int, default=300, help="images for the other jobs")
-    parser.add_argument("--attacked", type=int, default=48)
-    parser.add_argument("--report", type=int, default=0, help="images for a full report, which is slow on photos")
+    parser.add_argument("--test", type=int, default=300, help="images to judge")
+    parser.add_argument("--attacked", type=int, default=32, help="images for each attack")
+    parser.add_argument("--reported", type=int, default=8, help="images that a report attacks")
+    parser.add_argument("--only", default="", help="a regular expression for the jobs to run, after one `fit`")
+    parser.add_argument("--tfx-python", default=".venv-tfx/bin/python", help="one that has the `tfx` extra")
     args = parser.parse_args()
-    model, folder = kad.guard.load(args.model), args.output / f"{args.model.stem}-{args.fit}"
-    classifier = kad.Classifier(model)
-    test = read(classifier, args.data, args.fit + args.test)
-    train, test = test[: args.fit], test[np.arange(args.fit, len(test))]
-    (forward, gradient), rows, made = pass_times(model, test.images), [], collections.defaultdict(list)
-
-    def timed(job: str, run: Callable[[], Any], floor: float = 0) -> Any:
-        took = common.seconds(lambda: made[job].append(run()))
-        rows.append([job, f"{took:.3g} s", f"{took / floor:.2f}×" if floor else "", f"{common.peak_memory():.1f} GiB"])
-        print(*rows[-1], file=sys.stderr)
-        return made.pop(job)[0]
-
-    # Fitting takes about nine gradients of each image, and both views of its four rows and of the calibration images.
-    fitting, held_out = map(len, split(classifier, train, None, 0.01, 0))
-    floor = 9 * fitting * gradient + 2 * (4 * fitting + held_out) * forward
-    guard = timed(f"fit, {len(train)} images", lambda: kad.fit_detectors(model, train, seed=0), floor)
-    timed("save", lambda: guard.save(folder / "guard.keras"))
-    timed("load", lambda: kad.guard.load(folder / "guard.keras"))
-    both_views = 2 * len(test) * forward
-    flags = timed(f"predict, {len(test)} images", lambda: guard.predict(test.images, verbose=0), both_views)
-    lines = [f"Flagged, of clean images: {Rate.of(flags['is_adversarial'])}"]
-
-    few = test[flags["class_id"] == test.labels][: args.attacked]
-    for kind, steps in ((kad.attacks.FGSM, 1), (kad.attacks.PGD, 5)):
-        ladder = [kind(levels / 255, *[steps] * (steps > 1), seed=0) for levels in (1, 2, 4, 8)]
-        floor = len(ladder) * steps * len(few) * gradient
-        attacked = timed(
-            f"{kind.__name__} at four budgets, {len(few)} images",
-            lambda ladder=ladder: [attack(guard, few.images, few.labels) for attack in ladder],
-            floor,
-        )
-        for attack, out in zip(ladder, map(guard.inspect, attacked), strict=True):
-            caught = Rate.of(out["is_adversarial"][out["class_id"] != few.labels])
-            lines.append(f"Flagged, of {kind.__name__} at {255 * attack.epsilon:.0f}/255: {caught}")
-    unit, rng = test.pixels.to_unit(test.images[:100]), np.random.default_rng(0)
-    for name, change in changes.ORDINARY.items():
-        changed = test.pixels.from_unit(changes.to_8_bits(changes.apply(change, unit, rng)))
-        lines.append(f"Flagged, under {name}: {Rate.of(guard.inspect(changed)['is_adversarial'])}")
-
-    export = timed("export", lambda: kad.export(guard, folder / "models"))
-    with kad.serving.Server(export, port=0) as server, kad.serving.Client(server.address) as client:
-        timed(f"gRPC, {len(test)} images", lambda: client.predict(test.images), both_views)
-    (folder / "pictures").mkdir(exist_ok=True)
-    for index, picture in enumerate(test.pixels.to_pictures(test.images)):
-        Image.fromarray(picture.squeeze()).save(folder / "pictures" / f"{index}.png", compress_level=1)
-    scan = [sys.executable, "-m", "keras_advdetect_launcher", "scan", folder / "guard.keras", folder / "pictures"]
-    timed(
-        f"`scan` with start-up, {len(test)} files",
-        lambda: subprocess.run([*scan, "-o", folder / "scan.csv"], check=True),
-        both_views,
-    )
-    if args.report:
-        report = timed(
-            f"evaluate, {args.report} images", lambda: kad.evaluate(guard, test, max_images=args.report, seed=0)
-        )
-        report.save(folder / "report.html")
-    timed(f"calibrate, {len(test)} images", lambda: guard.calibrate(test), both_views)
-    table = common.table(["job", "time", "over its floor", "peak memory so far"], rows)
-    common.publish(folder / "table.md", "\n".join([table, *lines]))
+    case = Case(args.model, args.output / f"{args.model.stem}-{args.fit}", args.attacked, args.reported)
+    if not (case / "test").exists():
+        shutil.rmtree(case.folder, ignore_errors=True)
+        common.apart(write_pictures, case, args.data, {"fit": args.fit, "test": args.test})
+    unit, rows = common.apart(one_pass, case)[0], []
+    for job in JOBS:
+        if (path := case / f"{job}.json").exists() or re.search(args.only, job):
+            found = common.kept(path, lambda job=job: {**measure(case, job, args.tfx_python), "pass": unit})
+            ratio = "" if job.startswith(PASSLESS) else f"{found['seconds'] / (found['passes'] * found['pass']):.2f}×"
+            rows.append([job, f"{found['seconds']:.1f} s", found["passes"], ratio, f"{found['memory']:.1f} GiB"])
+            print(*rows[-1], sep=" | ", file=sys.stderr)
+    common.publish(case / "table.md", common.table(["job", "time", "passes", "over its floor", "peak memory"], rows))
 
 
 if __name__ == "__main__":

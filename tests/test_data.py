@@ -1,10 +1,13 @@
 import io
+import shlex
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 import keras_advdetect as kad
@@ -91,6 +94,19 @@ def test_a_folder_gives_the_same_images_and_keeps_its_names(classifier, plain, f
         read(classifier, kad.Folder(folder, NAMES[1:] + NAMES[:1]), 1000)
 
 
+def test_two_classes_that_trade_places_are_found_and_the_order_is_suggested(classifier, folder):
+    with pytest.raises(ValueError, match="label order") as caught:
+        read(classifier, kad.Folder(folder, [*NAMES[:6], NAMES[7], NAMES[6], *NAMES[8:]]), 1000)
+    assert shlex.split(str(caught.value).partition("seems to be: ")[2]) == NAMES
+
+
+def test_a_classifier_that_merges_classes_is_not_taken_for_a_wrong_order(model, plain):
+    merge = keras.layers.Dense(
+        10, use_bias=False, kernel_initializer=keras.initializers.Constant(np.eye(10)[[1, 1, 3, 3, 5, 5, 6, 7, 8, 9]])
+    )
+    assert len(read(kad.Classifier(forms.stack(model, merge)), (plain.images, plain.labels), 1000)) == 400
+
+
 def test_pictures_get_the_scaling_that_suits_the_model(model, folder):
     wide = kad.Classifier(forms.stack(keras.layers.Rescaling(1 / 255), model))
     assert read(wide, kad.Folder(folder, NAMES), 1000).pixels.bounds == ((0,), (255,))
@@ -130,6 +146,19 @@ def test_the_memory_limit_is_named_where_it_leaves_too_few_images(model, data, m
     monkeypatch.setattr(kad.classifier.reading, "MAX_BYTES", 1 << 20)
     with pytest.raises(ValueError, match=r"needs 1049 images, and only 334 .* limit of 1 MiB"):
         kad.fit_detectors(model, data["fit"], fpr=0.001)
+
+
+@settings(deadline=None, derandomize=True, max_examples=40)
+@given(st.lists(st.integers(0, 255), min_size=1, max_size=150), st.integers(3, 40), st.randoms())
+def test_a_sample_is_distinct_keeps_its_labels_and_ignores_the_order(values, limit, random):
+    def sampled(values):
+        batches = [(np.full((1, 2, 2), value, np.uint8), np.array([value % 3])) for value in values]
+        return kad.data.sample(kad.data.Source(lambda: iter(batches)), limit, 0, 10**6)
+
+    images, labels = sampled(values)
+    assert len(images) == len(set(images[:, 0, 0])) == min(limit, len(set(values)))
+    assert np.array_equal(images[:, 0, 0] % 3, labels) and set(labels) == {value % 3 for value in values}
+    assert np.array_equal(images, sampled(random.sample(values, len(values))).images)
 
 
 def encoded(image, kind, **options):

@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 import keras_advdetect as kad
 from keras_advdetect.attacks.adaptive import GuardPGD
 from keras_advdetect.evaluation import checks
+from keras_advdetect.evaluation.figures import worst_cases
 from keras_advdetect.evaluation.trials import Bench
 from keras_advdetect.metrics import Rate
 from tests.conftest import NAMES
@@ -49,6 +50,21 @@ def test_the_three_attackers_are_reported_apart_and_gradients_win(report):
     assert any("own guard" in name for name in figures["attacks"])
     assert "Do not rely on it" in str(report).replace("\n", " ")
     assert len(str(report).splitlines()) <= 40 and max(map(len, str(report).splitlines())) <= 110
+
+
+def test_a_stronger_attacker_is_credited_with_a_weaker_ones_attacks(guard, data):
+    clean = guard.read(data["test"], 100)
+    answers = guard.inspect(clean.images)
+    passing = clean[~answers["is_adversarial"] & (answers["class_id"] == clean.labels)]
+    first, other = passing[:4], passing[passing.labels != passing.labels[0]][:1]
+    bench = Bench(guard, first, guard.inspect(first.images)["logits"], np.random.default_rng(0), False)
+    # A clean image of another class gets past the guard, and an unchanged one fools nobody.
+    bench.record("swap", "swap", "classifier", (np.inf, 1.0), np.arange(1), other.images)
+    for threat in ("service", "guard"):
+        bench.record(threat, threat, threat, (np.inf, 0.1), bench.everything, first.images)
+    worst = worst_cases(bench, [(np.inf, 0.1), (np.inf, 1.0)])
+    assert [each["undetected_success_rate"] for each in worst["threat_models"].values()] == [0.25] * 3
+    assert [each["undetected_success_rate"] for each in worst["white_box_budgets"].values()] == [0, 0.25]
 
 
 def test_a_weak_attack_fails_the_checks(guard, data, monkeypatch):

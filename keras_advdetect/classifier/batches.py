@@ -22,6 +22,12 @@ def handful(image_shape: Sequence[int]) -> int:
     return _worth(16, image_shape)
 
 
+def in_handfuls(images: np.ndarray) -> list[np.ndarray]:
+    """Views of `images`, for work that makes copies."""
+    size = handful(images.shape[1:])
+    return np.split(images, range(size, len(images), size))
+
+
 def batch_size(image_shape: Sequence[int]) -> int:
     """The images to run at once. On a CPU, more than four photos outgrow the caches, and each costs a tenth more."""
     return _worth(16 if tf.config.list_logical_devices("GPU") else 4, image_shape)

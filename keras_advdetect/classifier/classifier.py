@@ -1,6 +1,7 @@
 """The frozen snapshot of a user's model."""
 
 import functools
+import gc
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -84,6 +85,11 @@ class Classifier:
         twin._freeze = functools.partial(frozen.freeze, hold=frozen.shared)
         twin.compiled = self.compiled.setdefault("briefly", {})
         return twin
+
+    def forget(self) -> None:
+        """Free the compiled attacks, which hold several copies of the weights."""
+        self.compiled.pop("briefly", None)
+        gc.collect()
 
     @property
     def num_classes(self) -> int:

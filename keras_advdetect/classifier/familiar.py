@@ -9,13 +9,14 @@ import numpy as np
 from keras_advdetect import changes
 from keras_advdetect.classifier.batches import handful
 from keras_advdetect.classifier.classifier import Classifier
-from keras_advdetect.classifier.reading import Labelled
+from keras_advdetect.classifier.labelled import Labelled
 
 RATIO = 3.5  # warping makes doubtful images two or three times as common among new ones, and more among learned ones
 
 
 def warped(clean: Labelled, rng: np.random.Generator) -> np.ndarray:
-    return clean.pixels.from_unit(changes.warped(clean.pixels.to_unit(clean.images), rng))
+    parts = (changes.warped(clean.pixels.to_unit(part.images), rng) for part in clean.parts())
+    return np.concatenate([clean.pixels.from_unit(part) for part in parts])
 
 
 def memorised(classifier: Classifier, clean: Labelled, logits: np.ndarray | None = None) -> bool:

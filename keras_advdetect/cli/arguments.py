@@ -26,6 +26,12 @@ def rate(text: str) -> float:
     return amount(text)
 
 
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number above zero")
+    return int(text)
+
+
 def channels(text: str) -> list[float]:
     return [amount(part) for part in text.split(",")]
 
@@ -68,7 +74,7 @@ def parser() -> argparse.ArgumentParser:
     example = "guard.keras test/ --output report.html --max-false-alarms 2%"
     add = command(commands.evaluate, example, "guard", "data", "--seed")
     add("--output", "-o", type=Path, action="append", default=[], help="an .html or .json report; may be repeated")
-    add("--max-images", type=int, default=200, help="how many images are attacked (default: %(default)s)")
+    add("--max-images", type=count, default=200, help="how many images are attacked (default: %(default)s)")
     add("--adaptive", action=argparse.BooleanOptionalAction, default=True, help="whether to attack the guard itself")
     add("--max-false-alarms", type=rate, metavar="RATE", help="exit with 1 if more clean images are flagged")
     add("--max-undetected", type=rate, metavar="RATE", help="exit with 1 if more get through, over all attacks run")
@@ -83,8 +89,8 @@ def parser() -> argparse.ArgumentParser:
     add("--attack", type=str.lower, choices=pictures.ATTACKS, default="pgd", help="(default: %(default)s)")
     add("--epsilon", type=amount, help="the budget, as a fraction of the pixel range (default: 8/255)")
     add("--norm", choices=["inf", "2", "1"], help="the budget's norm")
-    add("--steps", type=int, help="steps, or queries for square")
-    add("--max-images", type=int, default=1000, help="(default: %(default)s)")
+    add("--steps", type=count, help="steps, or queries for square")
+    add("--max-images", type=count, default=1000, help="(default: %(default)s)")
 
     add = command(commands.export, "guard.keras models/guard", "guard")
     add("model_dir", type=Path, help="the folder of numbered versions")

@@ -1,6 +1,7 @@
 """Takes a sample of bounded size from a stream of any length and order."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -60,27 +61,44 @@ def sample(source: Source, limit: int, seed: int, max_values: int, on_batch: Adv
     image count once: they can never fall on both sides of a split.
     """
     salt = np.random.default_rng(seed).integers(2**63, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
-    kept: dict[int, tuple[np.ndarray, int]] = {}
-    shapes, labelled = set(), True
+    pool, labelled = None, True
     for images, labels in once(source, plenty=5 * limit):
-        shapes.add(images.shape[1:])
-        if len(shapes) > 1:
-            raise ValueError(f"The images differ in shape: {sorted(shapes)}. Resize them to one size.")
-        limit = min(limit, max(max_values // max(images[:1].size, 1), 1))
+        pool = pool or _Pool(min(limit, max(max_values // max(math.prod(images.shape[1:]), 1), 1)), images)
+        if images.shape[1:] != pool.images.shape[1:]:
+            shapes = sorted({images.shape[1:], pool.images.shape[1:]})
+            raise ValueError(f"The images differ in shape: {shapes}. Resize them to one size.")
         labelled &= labels is not None
-        kind = np.float32 if images.dtype in (np.float64, np.int64) else images.dtype  # as they will be used
         for row, rank in enumerate((fingerprints(images) * salt).tolist()):
-            kept[rank] = images[row].astype(kind), 0 if labels is None else int(labels[row])
-        if len(kept) > 1.1 * limit:
-            kept = _best(kept, limit)
+            pool.add(rank, images[row], 0 if labels is None else int(labels[row]))
         on_batch(len(images))
-    if not kept:
+    if not pool or not pool.kept:
         raise ValueError("The data set is empty: it holds no images.")
-    rows = [entry for _, entry in sorted(_best(kept, limit).items())]
-    return Sample(np.stack([image for image, _ in rows]), np.array([label for _, label in rows]) if labelled else None)
+    pool.trim()
+    slots, classes = np.array([entry for _, entry in sorted(pool.kept.items())]).T
+    return Sample(pool.images[slots], classes if labelled else None)
 
 
-def _best(kept: dict[int, tuple[np.ndarray, int]], limit: int) -> dict[int, tuple[np.ndarray, int]]:
-    ranks = sorted(kept)
-    firsts = set({kept[rank][1]: rank for rank in reversed(ranks)}.values())
-    return {rank: kept[rank] for rank in sorted(ranks, key=lambda rank: rank not in firsts)[:limit]}
+class _Pool:
+    """The best-ranked images so far. They share one array, since the system never gets many small ones back."""
+
+    def __init__(self, limit: int, like: np.ndarray) -> None:
+        kind = np.float32 if like.dtype in (np.float64, np.int64) else like.dtype  # as they will be used
+        self.limit, self.images = limit, np.empty((int(1.1 * limit) + 1, *like.shape[1:]), kind)
+        self.kept: dict[int, tuple[int, int]] = {}  # by rank: the slot and the label
+        self.free: list[int] = []
+
+    def add(self, rank: int, image: np.ndarray, label: int) -> None:
+        if rank in self.kept:
+            return
+        if len(self.kept) == len(self.images):
+            self.trim()
+        slot = self.free.pop() if self.free else len(self.kept)
+        np.copyto(self.images[slot, ...], image)
+        self.kept[rank] = slot, label
+
+    def trim(self) -> None:
+        """Keep the first of each class, and then the first of the rest."""
+        ranks = sorted(self.kept)
+        firsts = set({self.kept[rank][1]: rank for rank in reversed(ranks)}.values())
+        dropped = sorted(ranks, key=lambda rank: rank not in firsts)[self.limit :]
+        self.free += [self.kept.pop(rank)[0] for rank in dropped]

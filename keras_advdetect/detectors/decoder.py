@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import KerasTensor, layers, ops
 
 from keras_advdetect import changes, frozen
-from keras_advdetect.classifier import Classifier, batched
+from keras_advdetect.classifier import Classifier, batched, in_handfuls
 from keras_advdetect.detectors.learning import Dice, Tensor, initializer, minimize, standardizer
 from keras_advdetect.models.capsules import KeepClass
 from keras_advdetect.pixels import Pixels
@@ -33,8 +33,7 @@ def with_decoder(
     height, width, channels = pixels.unit_shape
     small = min(height, MAX_SIDE), min(width, MAX_SIDE)
     encode, codes, targets = batched(images, [code, ends["logits"]]), [], []
-    for start in range(0, len(originals), 256):
-        part = originals[start : start + 256]
+    for part in in_handfuls(originals):
         for unit in [part, changes.warped(part, rng)][: 1 + (small == (height, width))]:
             codes.append(encode(pixels.from_unit(unit)))
             targets.append(np.reshape(ops.image.resize(unit, small, antialias=True), (len(unit), -1)))

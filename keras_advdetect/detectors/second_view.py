@@ -11,10 +11,11 @@ import numpy as np
 from keras import KerasTensor, ops
 
 from keras_advdetect import metrics
-from keras_advdetect.classifier import batched, handful
+from keras_advdetect.classifier import batched, handful, in_handfuls
 from keras_advdetect.detectors.base import Detector, Seen, Training, View
 from keras_advdetect.detectors.denoiser import Denoiser
 from keras_advdetect.detectors.margin import Leads
+from keras_advdetect.progress import progress
 
 Tensor = Any
 
@@ -47,13 +48,18 @@ def _best_move(training: Training, cleaned: View) -> "Move":
     count = max(2 * handful(pixels.shape), 64)
     sides = [training.rng.permutation(np.flatnonzero(training.attacked == side))[:count] for side in (False, True)]
     rows = np.concatenate(sides)
-    first = classifier.predict(pixels.from_unit(training.images(rows)))
+
+    def logits(unit: np.ndarray, move: Move) -> np.ndarray:
+        return np.concatenate([classifier.predict(pixels.from_unit(move(part))) for part in in_handfuls(unit)])
+
+    first = logits(training.images(rows), Move())
     used = ~training.attacked[rows] | (first.argmax(1) != training.labels[training.sources[rows]])
     first, rows = first[used], rows[used]
-    attacked, (shown, size) = training.attacked[rows], batched(images, cleaned(images))(training.images(rows))
+    attacked = training.attacked[rows]
+    shown, size = batched(images, cleaned(images))(len(rows), lambda part: training.images(rows[part]))
 
     def misses(move: Move) -> float:
-        second = classifier.predict(pixels.from_unit(np.asarray(move(shown))))
+        second = logits(shown, move)
         table = np.concatenate([Leads()(first), LogitChange()(first, second), size, size**2], 1)
         table = np.tanh((table - table.mean(0)) / (2 * table.std(0) + 1e-6))
         ridge = table.T @ table + np.eye(table.shape[1])
@@ -62,7 +68,8 @@ def _best_move(training: Training, cleaned: View) -> "Move":
         return 1.01 - metrics.auroc(worst, scores[attacked])
 
     moves = [Move(**options) for options in MOVES]
-    return min(moves, key=lambda move: misses(move) * (CLEARLY_BETTER if move is moves[0] else 1))
+    with progress("Choosing the second view", None, training.verbose):
+        return min(moves, key=lambda move: misses(move) * (CLEARLY_BETTER if move is moves[0] else 1))
 
 
 MOVES: list[dict[str, Any]] = [{}, {"shift": 1}, {"shift": 1, "mirror": True}, {"crop": 1}]

@@ -64,14 +64,15 @@ def attack_figures(bench: Bench, trial: Trial, clean: dict[str, np.ndarray]) -> 
 
 
 def worst_cases(bench: Bench, budgets: Sequence[Budget]) -> dict[str, Any]:
-    """Undetected success, taking the worst attack for each image."""
+    """Undetected success, taking the worst attack for each image. An attacker has the weaker ones' attacks too."""
 
-    def worst(*args: Any) -> dict[str, Any]:
-        return rate("undetected_success_rate", Rate.of(bench.fallen(*args)))
+    def worst(threat: str, within: Budget | None = None) -> dict[str, Any]:
+        weaker: list[Any] = list(THREATS)[: list(THREATS).index(threat) + 1]
+        return rate("undetected_success_rate", Rate.of(np.any([bench.fallen(each, within) for each in weaker], 0)))
 
     tried = {trial.threat for trial in bench.trials}
     return {
-        **worst(),
+        **worst("guard"),
         "threat_models": {threat: worst(threat) for threat in THREATS if threat in tried},
         "white_box_budgets": {show_budget(budget): worst("guard", budget) for budget in budgets},
     }

@@ -101,12 +101,12 @@ class Bench:
             trial.pictures |= {int(row): images[row].copy() for row in np.flatnonzero(kind)[len(self.trials) % 3 :][:1]}
         self.trials.append(trial)
 
-    def fallen(self, threat: Threat | None = None, within: Budget | None = None) -> np.ndarray:
+    def fallen(self, threat: Threat, within: Budget | None = None) -> np.ndarray:
         """For each image, whether some attack of that threat model, and in that budget, got it past the guard."""
         fell = np.zeros(len(self.clean), bool)
         for trial in self.trials:
             fits = within is None or (trial.budget and trial.budget[0] == within[0] and trial.budget[1] <= within[1])
-            if threat in (None, trial.threat) and fits:
+            if threat == trial.threat and fits:
                 fell[trial.fallen] = True
         return fell
 

@@ -94,8 +94,9 @@ def generate_examples(
     classifier = classifier.within(pixels).briefly()
     fingerprints = data.fingerprints(clean.images)
     if recipe.memorised:
-        images = np.where(rng.random(len(clean)) < 0.6, familiar.warped(clean, rng).T, clean.images.T).T
-        clean = dataclasses.replace(clean, images=np.ascontiguousarray(images))
+        images, kept = familiar.warped(clean, rng), rng.random(len(clean)) >= 0.6
+        images[kept] = clean.images[kept]
+        clean = dataclasses.replace(clean, images=images)
     everything = np.arange(len(clean))
     jobs = list(recipe.jobs(len(clean), rng)) if attacks is None else [(attack, everything) for attack in attacks]
     sources, added = [everything[:0]], [np.empty((0, *pixels.unit_shape), np.float16)]

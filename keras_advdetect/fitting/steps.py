@@ -8,6 +8,7 @@ import numpy as np
 from keras_advdetect import calibration, data
 from keras_advdetect.attacks import Attack
 from keras_advdetect.classifier import Classifier, Labelled, read
+from keras_advdetect.classifier.reading import room
 from keras_advdetect.detectors import Detector
 from keras_advdetect.fitting.assembly import Detectors, choose, fit_guard
 from keras_advdetect.fitting.examples import MAX_IMAGES, fitting_limit, generate_examples
@@ -59,6 +60,7 @@ def fit_detectors(
     fitting, held_out = split(classifier, ds, validation_data, fpr, seeds[0], verbose)
 
     examples = generate_examples(classifier, fitting, attacks=attacks, seed=seeds[1], verbose=verbose)
+    classifier.forget()
     guard = fit_guard(classifier, examples, detectors=chosen, seed=seeds[2], verbose=verbose)
     if fpr is None:
         return guard.calibrate_by(chosen[0].own_threshold, held_out, None, verbose)
@@ -72,16 +74,23 @@ def split(
     rate = 0.05 if fpr is None else fpr
     needed = calibration.images_needed(rate)
     wanted = max(PLENTY * needed, 4_000)
+
+    def first(clean: Labelled, count: int) -> Labelled:
+        return clean[np.arange(min(count, len(clean)))]  # a copy, which frees the rest
+
+    def most_held_out(like: Labelled) -> int:
+        return max(room(like.pixels.shape) // 2, needed)  # they wait in memory while the detectors learn
+
     if validation_data is None:
         clean = read(classifier, ds, MAX_IMAGES + wanted, seed, needed=needed + MIN_IMAGES, verbose=verbose)
         check_count(len(clean), rate)
         count = max(round(CALIBRATION_SHARE * len(clean)), needed, len(clean) - fitting_limit(clean.images[0].size))
-        return clean[count:], clean[:count]
+        return first(clean[count:], len(clean)), first(clean, min(count, most_held_out(clean)))
     fitting = read(classifier, ds, MAX_IMAGES, seed, verbose=verbose)
-    fitting = fitting[np.arange(min(len(fitting), fitting_limit(fitting.images[0].size)))]  # a copy frees the rest
+    fitting = first(fitting, fitting_limit(fitting.images[0].size))
     alike: dict[str, Any] = {"pixels": fitting.pixels, "class_names": fitting.class_names}
     held_out = read(classifier, validation_data, wanted, seed, needed=needed, split="test", verbose=verbose, **alike)
-    held_out = held_out.without(data.fingerprints(fitting.images))
+    held_out = first(held_out.without(data.fingerprints(fitting.images)), most_held_out(fitting))
     if len(held_out) < needed or len(fitting) < MIN_IMAGES:
         raise ValueError(
             f"Too few images: fpr={fpr} needs {MIN_IMAGES} distinct images in `ds`, and {needed} others in "

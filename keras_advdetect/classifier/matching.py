@@ -1,0 +1,110 @@
+"""Whether a classifier and a data set belong together: in pixel range, channel order and label order."""
+
+import dataclasses
+import math
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_advdetect.classifier.batches import handful
+from keras_advdetect.classifier.classifier import Classifier
+from keras_advdetect.classifier.labelled import Labelled
+from keras_advdetect.pixels import Pixels, own_bounds, usual_scalings
+from keras_advdetect.progress import Verbose, progress
+
+MIN_ALIKE = 5  # images of one label that must get the same answer, before that answer says anything of the label
+
+
+def best_scaling(classifier: Classifier, pictures: np.ndarray, labels: np.ndarray | None, verbose: Verbose) -> Pixels:
+    """The usual way to scale 8-bit pictures under which the classifier does best."""
+    shape, count = pictures.shape[1:], _probe_size(pictures)
+    scalings = usual_scalings(shape, classifier.dtype)
+    if classifier.bounds:
+        orders = (False, True) if shape[2:] == (3,) else (False,)
+        scalings = [Pixels(shape, classifier.dtype, classifier.bounds, bgr) for bgr in orders]
+    if labels is None and not classifier.bounds:
+        raise ValueError(
+            "These pictures have no labels, so nothing shows which pixel range the model takes. "
+            "Give `bounds`, such as (0, 1) or (0, 255), or put them in one sub-folder for each class."
+        )
+    if labels is None:
+        return scalings[0]
+    scores = _accuracies(classifier, scalings, pictures[:count], labels[:count], verbose)
+    # Many models do about as well on a wrong scale. A rarer scaling must win by more than luck.
+    luck = math.sqrt(max(scores) * (1 - max(scores)) / len(labels[:count]))
+    return next(each for each, score in zip(scalings, scores, strict=True) if score >= max(scores) - luck)
+
+
+def check(classifier: Classifier, clean: Labelled, names: Sequence[str] | None, verbose: Verbose) -> None:
+    """Stop if the labels are in another order, or the classifier is near chance, and name the likely cause."""
+    probe = clean[: _probe_size(clean.images)]
+    answers, count = classifier.predict(probe.images).argmax(1), classifier.num_classes
+    _check_order(probe.labels, answers, names)
+    accuracy = float(np.mean(answers == probe.labels))
+    # What the same answers would score if they had nothing to do with the images.
+    chance = float(np.mean(np.bincount(answers, minlength=count)[probe.labels])) / len(probe)
+    skill = (accuracy - chance) / max(1 - chance, 1e-6)
+    if skill > 0.5 or accuracy > 0.9 or len(probe) < 20:
+        return
+    # Stretched over their own range, since images that were scaled twice fill little of their bounds.
+    pictures = dataclasses.replace(probe.pixels, bounds=own_bounds(probe.images)).to_pictures(probe.images)
+    scalings = usual_scalings(probe.pixels.shape, classifier.dtype)
+    scores = _accuracies(classifier, scalings, pictures, probe.labels, verbose)
+    best = scalings[int(np.argmax(scores))]
+    if max(scores) > accuracy + 0.3 * (1 - chance):
+        cause = "channel order" if best.bgr != probe.pixels.bgr else "pixel range"
+        cause = f"The likely cause is the {cause}: it gets {max(scores):.0%} right with images in {best}."
+    elif skill > 0.15:
+        return  # a weak classifier, rather than a mistake
+    else:
+        cause = "Check the pixel range, the channel order and the label order, and that the model is trained."
+    raise ValueError(
+        f"The classifier is near chance on this data, with {accuracy:.0%} right on values from "
+        f"{probe.images.min():.3g} to {probe.images.max():.3g}. {cause}"
+    )
+
+
+def _check_order(labels: np.ndarray, answers: np.ndarray, names: Sequence[str] | None) -> None:
+    """A weak classifier merges classes. Only labels in another order make classes trade places."""
+    usual = {}
+    for label in np.unique(labels).tolist():
+        votes = np.bincount(answers[labels == label])
+        usual[label] = int(votes.argmax()) if votes.max() >= max(MIN_ALIKE, 0.55 * votes.sum()) else None
+    taken = list(usual.values())
+    moved = {label: answer for label, answer in usual.items() if answer is not None and answer != label}
+    moved = {label: answer for label, answer in moved.items() if taken.count(answer) == 1}
+    moved = {label: answer for label, answer in moved.items() if not _keeps(answer, labels, answers)}
+    if len(moved) < 2:
+        return
+    found = ", ".join(
+        f"{answer} for {repr(names[label]) if names else label}" for label, answer in list(moved.items())[:3]
+    )
+    message = f"The label order is not the model's: it mostly answers {found}."
+    if names:
+        order = {moved.get(label, label): name for label, name in enumerate(names)}
+        message += " Give the classes in the model's order, with `--class-names` or `Folder`."
+        if sorted(order) == list(range(len(names))):
+            message += f" That seems to be: {shlex.join(order[index] for index in sorted(order))}"
+    raise ValueError(message)
+
+
+def _keeps(label: int, labels: np.ndarray, answers: np.ndarray) -> bool:
+    """Whether the classifier has a fair share of this label's images right."""
+    return bool(np.sum(answers[labels == label] == label) > 0.25 * np.sum(labels == label))
+
+
+def _probe_size(images: np.ndarray) -> int:
+    return max(2 * handful(images.shape[1:]), 48)
+
+
+def _accuracies(
+    classifier: Classifier, scalings: Sequence[Pixels], pictures: Any, labels: np.ndarray, verbose: Verbose
+) -> list[float]:
+    scores = []
+    with progress("Finding the model's pixel range", len(scalings), verbose) as advance:
+        for scaling in scalings:
+            scores.append(float(np.mean(classifier.predict(scaling.from_pictures(pictures)).argmax(1) == labels)))
+            advance(1)
+    return scores
