@@ -1,6 +1,7 @@
 """Starts the command. It stands outside the package so that it can quieten TensorFlow before that is imported."""
 
 import contextlib
+import gc
 import os
 import sys
 import tempfile
@@ -23,10 +24,13 @@ def _muted() -> Iterator[None]:
 def main() -> None:
     for name, value in {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE", "NO_GCE_CHECK": "true"}.items():
         os.environ.setdefault(name, value)
+    gc.disable()  # TensorFlow makes a million objects that live to the end, and each collection would walk them all
     with _muted():
         from keras_advdetect import cli  # noqa: PLC0415
 
         cli.start_tensorflow()
+    gc.freeze()
+    gc.enable()
     try:
         status = cli.main()
         sys.stdout.flush()

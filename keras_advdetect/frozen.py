@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.util import _pywrap_util_port
 
 from keras_advdetect import convolution, graph
 from keras_advdetect.convolution import Hold, Padding
@@ -45,6 +46,11 @@ def shared(weights: np.ndarray) -> Tensor:
     with tf.init_scope():
         known = _shared.get(key)
         return _shared.setdefault(key, tf.constant(weights)) if known is None else known
+
+
+def constants_pay() -> bool:
+    """Whether `tf.constant` is a faster `hold` than `shared`. Only oneDNN's kernels keep their own copy of weights."""
+    return bool(_pywrap_util_port.IsMklEnabled())
 
 
 def live(inputs: Any, outputs: Any) -> Callable[[Any], Any]:

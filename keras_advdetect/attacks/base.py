@@ -15,6 +15,7 @@ from keras_advdetect.attacks import norms
 from keras_advdetect.attacks.loop import State, Tensor, accelerated
 from keras_advdetect.classifier import Classifier, batch_size
 from keras_advdetect.data import as_labels
+from keras_advdetect.frozen import constants_pay
 from keras_advdetect.pixels import Pixels
 from keras_advdetect.progress import Advance
 
@@ -120,8 +121,8 @@ class Attack(abc.ABC):
                 raise ValueError(f"`{name}` has {len(amount)} values, for {len(inputs)} images.")
             rows[name] = np.broadcast_to(np.float32(amount), len(inputs))
 
-        run, size = attack._compiled(classifier, pixels), batch_size(pixels.shape)
-        size *= tf.distribute.get_strategy().num_replicas_in_sync
+        run = attack._compiled(classifier if constants_pay() or accelerated() else classifier.briefly(), pixels)
+        size = batch_size(pixels.shape) * tf.distribute.get_strategy().num_replicas_in_sync
         counts = {name: np.int32(value) for name, value in vars(self).items() if name in self.COUNTS}
         seed = np.random.default_rng(self.seed).integers(2**30)
         result = np.empty(inputs.shape, given.dtype)

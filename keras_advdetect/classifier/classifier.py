@@ -79,7 +79,7 @@ class Classifier:
 
     def briefly(self) -> "Classifier":
         """The same classifier, for many short attacks. With constants, each would cost seconds and a gigabyte."""
-        if self._freeze is frozen.live or self.network.count_params() < MAX_BRIEFLY_FROZEN:
+        if self._freeze is not frozen.freeze or self.network.count_params() < MAX_BRIEFLY_FROZEN:
             return self
         twin = Classifier(self)
         twin._freeze = functools.partial(frozen.freeze, hold=frozen.shared)

@@ -23,10 +23,17 @@ def memorised(classifier: Classifier, clean: Labelled, logits: np.ndarray | None
     """Whether the classifier is wrong or in doubt far more often on the images warped. Known `logits` spare a pass."""
     clean = clean[: 8 * handful(clean.pixels.shape)]
     logits = classifier.predict(clean.images) if logits is None else logits[: len(clean)]
-    own = np.eye(classifier.num_classes, dtype=bool)[clean.labels]
-    plain, moved = (
-        each[own] - np.where(own, -np.inf, each).max(1)
-        for each in (logits, classifier.predict(warped(clean, np.random.default_rng(0))))
-    )
-    doubt = 0.1 * np.median(plain)
-    return bool(np.sum(moved < doubt) + 1 > RATIO * (np.sum(plain < doubt) + 1))
+    plain = _leads(logits, clean.labels)
+    doubt, rng = 0.1 * np.median(plain), np.random.default_rng(0)
+    wanted, left = RATIO * (np.sum(plain < doubt) + 1) - 1, len(clean)
+    for part in clean.parts():
+        if not 0 <= wanted < left:  # the rest cannot change the answer
+            break
+        wanted -= np.sum(_leads(classifier.predict(warped(part, rng)), part.labels) < doubt)
+        left -= len(part)
+    return bool(wanted < 0)
+
+
+def _leads(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    own = np.arange(logits.shape[1]) == labels[:, None]
+    return logits[own] - np.where(own, -np.inf, logits).max(1)
