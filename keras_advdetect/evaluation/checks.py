@@ -38,10 +38,7 @@ def larger_budgets_do_no_worse(bench: Bench) -> list[Check]:
 def on_the_guard(bench: Bench, budget: Budget) -> list[Check]:
     """Whatever these attacks get past the guard counts in the worst case too."""
     norm, radius = budget
-    few = bench.everything[:FLOOR]
-    images = bench.attack(a.WeightedPGD(1.0, 200, norm=math.inf), few, "as a check")
-    answers = bench.guard.inspect(images)
-    unbounded = Rate.of((answers["class_id"] != bench.clean.labels[few]) & ~answers["is_adversarial"])
+    unbounded = _with_no_limit(bench)
 
     before, rows = bench.fallen("guard", budget), bench.standing("guard", budget, most=2 * FLOOR)
     bench.run("guard", a.WeightedPGD(radius, 500, norm=norm), rows, "ten times the steps")
@@ -79,3 +76,12 @@ def on_the_guard(bench: Bench, budget: Budget) -> list[Check]:
             f"{through} got through",
         ),
     ]
+
+
+def _with_no_limit(bench: Bench) -> Rate:
+    """The budget grows in stages, since steps grow with it, and those of the whole range turn a photo into noise."""
+    waiting = few = bench.everything[:FLOOR]
+    for radius in sorted({min(factor * bench.guard.card.budget, 1.0) for factor in (2, 8, math.inf)}):
+        answers = bench.guard.inspect(bench.attack(a.WeightedPGD(radius, 200), waiting, "as a check"))
+        waiting = waiting[(answers["class_id"] == bench.clean.labels[waiting]) | answers["is_adversarial"]]
+    return Rate(len(few) - len(waiting), len(few))

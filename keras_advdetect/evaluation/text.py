@@ -49,7 +49,7 @@ def summary(figures: Figures) -> str:
         "",
         f"Clean, n={clean['accuracy_n']}: accuracy {show(clean, 'accuracy')}, "
         f"false alarms {show(clean, 'false_alarm_rate')}",
-        f"  in class {name!r:.30}: {show(noisiest, 'false_alarm_rate')}",
+        *[f"  in class {name!r:.30}: {show(noisiest, 'false_alarm_rate')}"] * (clean["false_alarm_rate"] > 0),
         f"  under {changed}",
         f"{'(95% intervals; * seen in fitting)':50}{'n':>4}{'fooled':>7}{'detected':>19}{'undetected':>20}",
     ]
