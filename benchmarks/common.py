@@ -15,7 +15,6 @@ import numpy as np
 
 from keras_advdetect import data
 from keras_advdetect.files import replacing
-from keras_advdetect.pixels import Pixels
 
 Arrays = tuple[np.ndarray, np.ndarray]
 
@@ -31,8 +30,7 @@ def parser(description: str | None, name: str, model: bool = True) -> argparse.A
 
 def load(source: str, split: str, shape: Sequence[int]) -> Arrays:
     """A whole split in [0, 1], in its stored order."""
-    pixels = Pixels(tuple(shape), "float32", ((0,), (1,)))
-    batches = data.open_source(source, shape, pixels.resize, split=split).batches()
+    batches = data.open_source(source, shape, split=split).batches()
     images, labels = map(np.concatenate, zip(*batches, strict=True))
     return images.reshape(-1, *shape) / np.float32(255), labels
 

@@ -101,7 +101,7 @@ def _prepared(case: Case, job: str) -> Iterator[tuple[Callable[[], Any], int]]:
     else:
         images = np.empty((len(files), *pixels.shape), np.float32)
         for row, file in enumerate(files * (interface != "files over gRPC")):
-            images[row] = pixels.from_pictures(pictures.load(file, pixels.resize))[0]
+            images[row] = pixels.from_pictures(pictures.load(file, pixels.shape))[0]
         with _predictor(case, guard, interface) as predict:
             yield lambda: predict(files if interface == "files over gRPC" else images), len(files)
 

@@ -24,7 +24,7 @@ def attack(model: Path, data: str, count: int, on_beam: bool) -> float:
     recipe = kad.fitting.Recipe.measure(classifier, sample)
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(model, f"{folder}/model.keras")
-        batches = kad.data.open_source(data, sample.pixels.shape, sample.pixels.resize).batches()
+        batches = kad.data.open_source(data, sample.pixels.shape).batches()
         with tf.io.TFRecordWriter(path := f"{folder}/images.tfrecord") as writer:
             for pair in itertools.islice((pair for batch in batches for pair in zip(*batch, strict=True)), count):
                 writer.write(records.write(*pair))

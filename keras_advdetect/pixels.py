@@ -1,8 +1,6 @@
 """How a model's input relates to a picture."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -108,12 +106,6 @@ class Pixels:
     def from_unit_layers(self, unit: KerasTensor) -> KerasTensor:
         return layers.Reshape(self.shape)(_affine(unit, self.high - self.low, self.low))
 
-    def resize(self, picture: Tensor) -> Tensor:
-        """An 8-bit RGB picture `(H, W, 3)` at the model's size, and grey if the model is."""
-        if not self.takes_pictures:
-            raise ValueError(f"Picture files suit models with 1 or 3 channels. This one takes {self.shape}.")
-        return _resizer(*self.unit_shape)(tf.convert_to_tensor(picture))
-
     def from_pictures(self, pictures: Tensor) -> Tensor:
         """The model's input for a batch of 8-bit pictures that have its size."""
         unit = tf.reshape(tf.cast(pictures, tf.float32) / 255, (-1, *self.unit_shape))
@@ -123,17 +115,6 @@ class Pixels:
     def to_pictures(self, images: np.ndarray) -> np.ndarray:
         unit = np.clip(self.to_unit(images), 0, 1)
         return np.round(255 * (unit[..., ::-1] if self.bgr else unit)).astype(np.uint8)
-
-
-@functools.cache
-def _resizer(height: int, width: int, channels: int) -> Callable[[Tensor], Tensor]:
-    """As one graph, since its steps cost a small picture ten times as much when they are called one by one."""
-
-    def resize(picture: Tensor) -> Tensor:
-        picture = tf.image.resize(picture, (height, width), antialias=True)
-        return tf.saturate_cast(tf.round(picture if channels == 3 else tf.image.rgb_to_grayscale(picture)), tf.uint8)
-
-    return tf.function(resize, autograph=False).get_concrete_function(tf.TensorSpec((None, None, 3), tf.uint8))
 
 
 def _affine(images: KerasTensor, scale: np.ndarray, offset: np.ndarray) -> KerasTensor:

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 from keras import KerasTensor
 
-from keras_advdetect import frozen, graph
-from keras_advdetect.classifier import outputs
+from keras_advdetect import frozen
+from keras_advdetect.classifier import outputs, probing
 from keras_advdetect.classifier import taps as tapping
 from keras_advdetect.classifier.batches import batched
 from keras_advdetect.classifier.snapshot import COPY, Snapshot
@@ -142,24 +141,24 @@ class Classifier:
         return pixels
 
     def _copy(self, model: Any, taps: Sequence[str] | None) -> Snapshot:
-        shape, self.dtype = _input_of(model)
+        shape, self.dtype = probing.input_of(model)
         self.bounds = as_bounds((0, 255)) if self.dtype == "uint8" else None
         self._freeze = frozen.freeze
         # Blank, faint and bright images: only probabilities stay within [0, 1] on all of them.
         probes = np.random.default_rng(0).random((3, *(side or 64 for side in shape)), np.float32)
         probes = (probes.T * np.array([0, 1, 255])).T.astype(self.dtype if self.dtype == "uint8" else "float32")
-        expected = _only_output(
-            model(keras.tree.pack_sequence_as(_structure(model), [tf.constant(probes)]), training=False)
+        expected = probing.only_output(
+            model(keras.tree.pack_sequence_as(probing.structure(model), [tf.constant(probes)]), training=False)
         )
         probes = probes.astype(np.float32)
         for trace in (True, False):  # a `call` can branch on what a symbolic tensor hides, so check the traced copy
             snapshot, self._images = Snapshot(trace), keras.Input(shape, dtype="float32", name="network_images")
             (output,) = keras.tree.flatten(
-                snapshot(model, keras.tree.pack_sequence_as(_structure(model), [self._images]))
+                snapshot(model, keras.tree.pack_sequence_as(probing.structure(model), [self._images]))
             )
-            if not trace or _reproduces(self._images, output, probes, expected):
+            if not trace or probing.reproduces(self._images, output, probes, expected):
                 break
-        code, self.decoder = _decoder_of(model, snapshot, self._images)
+        code, self.decoder = probing.decoder_of(model, snapshot, self._images)
         self._named = snapshot.named
         self._assemble(outputs.logits_of(self._images, output, probes), code, taps)
         return snapshot
@@ -206,80 +205,3 @@ def _copy_if_changed(pairs: list[tuple[tf.Variable, tf.Variable]]) -> Tensor:
         for original, copy in pairs:
             copy.assign(tf.cast(original, copy.dtype))
     return tf.reduce_any([False, *changed])
-
-
-def _structure(model: keras.Model) -> Any:
-    return ends[0] if (ends := graph.ends(model)) else 0
-
-
-def _input_of(model: Any) -> tuple[tuple[int | None, ...], str]:
-    if not isinstance(model, keras.Model):
-        raise TypeError(f"Expected a Keras 3 image classifier (a `keras.Model`). Received: {type(model).__name__}")
-    if ends := graph.ends(model):
-        inputs = [(tensor.shape, tensor.dtype) for tensor in keras.tree.flatten(ends[0])]
-    elif built := getattr(model, "_build_shapes_dict", None):
-        inputs = []
-        keras.tree.map_shape_structure(lambda shape: inputs.append((shape, "float32")), next(iter(built.values())))
-    else:
-        raise ValueError("The model is not built, so its input shape is unknown. Call it on a batch of images first.")
-    if len(inputs) != 1:
-        raise ValueError(
-            f"Expected a classifier with one input, the images. Received: a model with {len(inputs)} inputs"
-        )
-    shape, dtype = tuple(inputs[0][0][1:]), inputs[0][1]
-    if len(shape) not in (2, 3):
-        raise ValueError(
-            "Expected an image classifier, with an input of shape (height, width) or (height, width, channels). "
-            f"Received: an input of shape {shape}. If these are flattened images, put a `Flatten` layer in front."
-        )
-    if len(shape) == 3 and shape[0] in (1, 3) and (shape[2] or 5) > 4:
-        raise ValueError(
-            f"Expected channels last. Received: an input of shape {shape}. Put a `Permute` layer in front."
-        )
-    return shape, dtype
-
-
-def _only_output(outputs: Any) -> np.ndarray:
-    shapes = [tuple(output.shape[1:]) for output in keras.tree.flatten(outputs)]
-    if len(shapes) != 1 or not shapes[0] or math.prod(shapes[0][:-1]) != 1:
-        raise ValueError(
-            "The model is not a classifier: expected one output, with a score for each class. "
-            f"Received: {'outputs' if len(shapes) > 1 else 'an output'} of shape {', '.join(map(str, shapes))}"
-        )
-    return np.asarray(tf.cast(keras.tree.flatten(outputs)[0], tf.float32))
-
-
-def _reproduces(images: KerasTensor, output: KerasTensor, probes: np.ndarray, expected: np.ndarray) -> bool:
-    try:
-        found = np.asarray(frozen.live(images, output)(tf.constant(probes)), np.float32)[:2]
-    except Exception:
-        return False
-    # Loose enough for a model in half precision, which the bright probe may overflow.
-    return found.shape == expected[:2].shape and np.allclose(
-        found, expected[:2], atol=0.05 * np.abs(expected[:2]).max()
-    )
-
-
-def _decoder_of(model: Any, snapshot: Snapshot, images: KerasTensor) -> tuple[KerasTensor | None, keras.Model | None]:
-    """The features that the model's `reconstruct` reads, and the rest of it as a model."""
-    if not callable(getattr(model, "reconstruct", None)):
-        return None, None
-    classes = keras.Input((), dtype="int32", name="decoder_classes")
-    try:
-        redrawn = snapshot.through(model.reconstruct, images, classes)
-    except Exception as error:
-        raise ValueError(
-            "The model's `reconstruct(images, classes)` must use Keras layers and `keras.ops` alone."
-        ) from error
-    # The code is the last tensor that carries all that the decoder knows of the image.
-    reached, read = {id(classes)}, {}
-    for node in graph.nodes([images, classes], [redrawn]):
-        if any(id(tensor) in reached for tensor in node.input_tensors):
-            read.update({id(tensor): tensor for tensor in node.input_tensors if id(tensor) not in reached})
-            reached.update(map(id, node.outputs))
-    code = next(iter(read.values())) if len(read) == 1 else keras.ops.copy(images)
-    inputs = [keras.Input(code.shape[1:], name="decoder_code"), classes]
-    start = [code if len(read) == 1 else images, classes]
-    decoder = keras.Model(inputs, frozen.live(start, redrawn)(inputs), name="decoder")
-    decoder.trainable = False
-    return code, decoder

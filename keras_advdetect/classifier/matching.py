@@ -102,9 +102,16 @@ def _probe_size(images: np.ndarray) -> int:
 def _accuracies(
     classifier: Classifier, scalings: Sequence[Pixels], pictures: Any, labels: np.ndarray, verbose: Verbose
 ) -> list[float]:
-    scores = []
+    """The accuracy under each scaling, or zero for one that is far behind after a quarter of the pictures."""
+
+    def right(scaling: Pixels, rows: slice) -> np.ndarray:
+        return classifier.predict(scaling.from_pictures(pictures[rows])).argmax(1) == labels[rows]
+
+    cut, scores = max(len(pictures) // 4, 1), []
     with progress("Finding the model's pixel range", len(scalings), verbose) as advance:
-        for scaling in scalings:
-            scores.append(float(np.mean(classifier.predict(scaling.from_pictures(pictures)).argmax(1) == labels)))
+        trials = [right(scaling, slice(cut)) for scaling in scalings]
+        for scaling, trial in zip(scalings, trials, strict=True):
+            hopeful = trial.mean() >= np.mean(trials, 1).max() - 0.4
+            scores.append(float(np.mean([*trial, *right(scaling, slice(cut, None))])) if hopeful else 0.0)
             advance(1)
     return scores

@@ -35,9 +35,7 @@ def read(
     if isinstance(ds, Labelled):
         return ds[:limit]
     shape = pixels.shape if pixels else tuple(side or DEFAULT_SIDE for side in classifier.input_shape)
-    sizer = pixels or Pixels(shape, classifier.dtype, ((0,), (1,)))
-    stored = min(limit, room(shape))
-    source = data.open_source(ds, shape, sizer.resize, split=split, limit=stored, class_names=class_names)
+    source = data.open_source(ds, shape, split=split, limit=min(limit, room(shape)), class_names=class_names)
     with progress("Reading", source.count, verbose) as advance:
         images, labels = data.sample(source, limit, seed, MAX_BYTES // 4, advance)
     if len(images) == room(images.shape[1:]) < needed:

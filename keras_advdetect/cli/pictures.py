@@ -49,21 +49,20 @@ def scan(args: Namespace) -> Result:
         raise ValueError(f"--output is the CSV file to write. Received: {args.output}")
     guard = load_guard(args.guard)
     pixels = dataclasses.replace(guard.card.pixels, bounds=args.bounds or guard.card.pixels.bounds)
-    files = iter([args.folder]) if args.folder.is_file() else pictures.find(args.folder)
+    if not (total := sum(1 for _ in pictures.find(args.folder))):
+        raise ValueError(f"{args.folder} holds no pictures ({', '.join(pictures.SUFFIXES)}).")
     counts = collections.Counter(pictures=0, flagged=0, unreadable=0)
     with (
         replacing(args.output) as partial,
         partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
-        progress("Scanning", None, not args.quiet) as advance,
+        progress("Scanning", total, not args.quiet) as advance,
     ):
         writer = csv.DictWriter(file, ["path", *OUTPUTS, "class_name", "error"])
         writer.writeheader()
-        for row in _judged(guard, pixels, files):
+        for row in _judged(guard, pixels, pictures.find(args.folder)):
             writer.writerow({key: _as_text(value) if isinstance(value, str) else value for key, value in row.items()})
             counts.update(pictures=1, flagged=int(row["is_adversarial"]), unreadable=int("error" in row))
             advance(1)
-        if not counts["pictures"]:
-            raise ValueError(f"{args.folder} holds no pictures ({', '.join(pictures.SUFFIXES)}).")
     text = "Flagged {flagged} of {pictures} pictures, {unreadable} of them as unreadable.".format(**counts)
     return Result(f"{text} Wrote {args.output}.", {"path": str(args.output), **counts})
 
@@ -71,7 +70,7 @@ def scan(args: Namespace) -> Result:
 def _judged(guard: kad.GuardedModel, pixels: Pixels, files: Iterator[Path]) -> Iterator[dict[str, Any]]:
     def picture(file: Path) -> np.ndarray | str:
         try:
-            return np.asarray(pixels.resize(pictures.read(file)))
+            return np.asarray(pictures.resize(pictures.read(file), pixels.shape))
         except ValueError as error:
             return str(error)
 

@@ -1,11 +1,13 @@
 """Picture files, as people have them."""
 
+import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import tensorflow as tf
 from PIL import Image, ImageOps
 
 from keras_advdetect.files import PathLike
@@ -17,6 +19,9 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".webp", ".tif", "
 
 def find(folder: PathLike) -> Iterator[Path]:
     """The pictures below `folder`, in order of name. Hidden files and other strays are passed over."""
+    if Path(folder).is_file():  # it was named, so its suffix does not matter
+        yield Path(folder)
+        return
     visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=_raise):
         visited.add(os.path.realpath(parent))
@@ -52,12 +57,31 @@ def read(file: PathLike | BinaryIO) -> np.ndarray:
         raise ValueError(f"the picture cannot be read: {error}") from error
 
 
-def load(file: PathLike, resize: Callable[[np.ndarray], Any]) -> np.ndarray:
+def resize(picture: Any, shape: Sequence[int]) -> tf.Tensor:
+    """An 8-bit RGB picture at the size of a model that takes `shape`, and grey if the model is."""
+    height, width, channels = (*shape, 1)[:3]
+    if channels not in (1, 3):
+        raise ValueError(f"Picture files suit models with 1 or 3 channels. This one takes {tuple(shape)}.")
+    return _resizer(height, width, channels)(tf.convert_to_tensor(picture))
+
+
+def load(file: PathLike, shape: Sequence[int]) -> np.ndarray:
     """A picture at a model's size. An error names the file."""
     try:
-        return np.asarray(resize(read(file)))
+        return np.asarray(resize(read(file), shape))
     except ValueError as error:
         raise ValueError(f"{file}: {error}") from None
+
+
+@functools.cache
+def _resizer(height: int, width: int, channels: int) -> Callable[[tf.Tensor], tf.Tensor]:
+    """As one graph, since for a small picture the calls to its steps cost more than their work."""
+
+    def resized(picture: tf.Tensor) -> tf.Tensor:
+        picture = tf.image.resize(picture, (height, width), antialias=True)
+        return tf.saturate_cast(tf.round(picture if channels == 3 else tf.image.rgb_to_grayscale(picture)), tf.uint8)
+
+    return tf.function(resized, autograph=False).get_concrete_function(tf.TensorSpec((None, None, 3), tf.uint8))
 
 
 def _raise(error: OSError) -> None:

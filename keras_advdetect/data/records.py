@@ -1,7 +1,7 @@
 """Images as `tf.Example`s in TFRecord files."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ def write(image: np.ndarray, label: int | None) -> bytes:
     return example.SerializeToString()
 
 
-def parse(record: bytes, shape: Sequence[Any], resize: Callable[[np.ndarray], Any]) -> tuple[np.ndarray, int | None]:
+def parse(record: bytes, shape: Sequence[Any]) -> tuple[np.ndarray, int | None]:
     features = tf.train.Example.FromString(record).features.feature
     label = next((features[key].int64_list.value[0] for key in LABEL_KEYS if key in features), None)
     if VALUES_KEY in features:
@@ -37,7 +37,7 @@ def parse(record: bytes, shape: Sequence[Any], resize: Callable[[np.ndarray], An
             f"Expected a picture under one of {PICTURE_KEYS}, or floats under {VALUES_KEY!r}. "
             f"Received: {list(features)}"
         )
-    return np.asarray(resize(pictures.read(io.BytesIO(file)))), label
+    return np.asarray(pictures.resize(pictures.read(io.BytesIO(file)), shape)), label
 
 
 def stream(files: Iterable[str]) -> Iterator[bytes]:

@@ -17,7 +17,6 @@ from keras_advdetect.data.npz import IMAGE_KEYS, LABEL_KEYS
 from keras_advdetect.files import PathLike
 
 Batch = tuple[np.ndarray, np.ndarray | None]
-Resize = Callable[[Any], Any]
 
 BATCH_BYTES = 16 << 20
 
@@ -69,17 +68,15 @@ class Source:
 
 def open_source(
     ds: Any,
-    shape: Sequence[int | None],
-    resize: Resize,
+    shape: Sequence[int],
     *,
     split: str = "train",
     limit: int | None = None,
     class_names: Sequence[str] | None = None,
 ) -> Source:
-    """Open `ds` for a model that takes images of `shape`.
+    """Open `ds` for a model that takes images of `shape`. Stored pictures are brought to that size.
 
     Args:
-        resize: Brings one stored RGB picture to the model's size.
         split: The part of an `.npz` or a TFDS data set to read, if it has parts and `ds` names none.
         limit: How many images will be kept, so that a folder need not decode them all.
         class_names: The order of a folder's classes, if `ds` does not give it.
@@ -91,16 +88,16 @@ def open_source(
     if isinstance(ds, str | os.PathLike) and ".tfrecord" in Path(ds).name:
         ds = Records.in_files(os.fspath(ds))
     if isinstance(ds, Records):
-        return _records(ds, shape, resize)
+        return _records(ds, shape)
     if isinstance(ds, Folder):
-        return _folder(Path(ds.path), ds.class_names or class_names, resize, limit)
+        return _folder(Path(ds.path), ds.class_names or class_names, shape, limit)
     if isinstance(ds, str | os.PathLike):
         name = os.fspath(ds)
         if name.lower().endswith(".npz"):
             return _npz(npz.Images(name, split))
         if isinstance(ds, os.PathLike) or Path(name).exists() or name.startswith((".", "/", "~")):
             raise FileNotFoundError(f"{name} is not a folder of pictures or an .npz file.")
-        return _tfds(name, split, resize)
+        return _tfds(name, split, shape)
     if isinstance(ds, tf.data.Dataset):
         return _dataset(ds, shape)
     if isinstance(ds, keras.utils.PyDataset):
@@ -193,7 +190,7 @@ def _npz(images: npz.Images) -> Source:
     return dataclasses.replace(source, pictures=images.dtype == np.uint8)
 
 
-def _tfds(name: str, split: str, resize: Resize) -> Source:
+def _tfds(name: str, split: str, shape: Sequence[int]) -> Source:
     import tensorflow_datasets as tfds  # noqa: PLC0415 - it takes seconds to import
 
     name, _, chosen = name.partition("@")
@@ -205,16 +202,17 @@ def _tfds(name: str, split: str, resize: Resize) -> Source:
 
     def fitted(element: Any) -> tuple[Any, ...]:
         image, *label = _drop_missing((element,))
-        return resize(tf.image.grayscale_to_rgb(image) if image.shape[-1] == 1 else image), *label
+        image = tf.image.convert_image_dtype(image, tf.uint8, saturate=True)
+        return pictures.resize(tf.image.grayscale_to_rgb(image) if image.shape[-1] == 1 else image, shape), *label
 
     names = getattr(_parts(dict(info.features))[1], "names", None)
     source = _dataset(ds.map(fitted).batch(256), (None, None, None))
     return dataclasses.replace(source, pictures=True, class_names=tuple(names) if names else None)
 
 
-def _records(ds: Records, shape: Sequence[int | None], resize: Resize) -> Source:
+def _records(ds: Records, shape: Sequence[int]) -> Source:
     def batches() -> Iterator[Batch]:
-        rows = (records.parse(record, shape, resize) for record in ds.read())
+        rows = (records.parse(record, shape) for record in ds.read())
         while batch := list(itertools.islice(rows, 64)):
             images, labels = zip(*batch, strict=True)
             yield np.stack(images), None if None in labels else np.array(labels)
@@ -223,7 +221,7 @@ def _records(ds: Records, shape: Sequence[int | None], resize: Resize) -> Source
     return Source(batches, pictures=stored, class_names=tuple(ds.class_names) if ds.class_names else None)
 
 
-def _folder(path: Path, class_names: Sequence[str] | None, resize: Resize, limit: int | None) -> Source:
+def _folder(path: Path, class_names: Sequence[str] | None, shape: Sequence[int], limit: int | None) -> Source:
     files = list(pictures.find(path))
     owners = [file.relative_to(path).parts[0] for file in files if file.parent != path]
     if owners:  # pictures beside the class folders belong to no class
@@ -243,7 +241,7 @@ def _folder(path: Path, class_names: Sequence[str] | None, resize: Resize, limit
         for start in range(0, len(chosen), 64):
             rows = chosen[start : start + 64]
             yield (
-                np.stack([pictures.load(files[row], resize) for row in rows]),
+                np.stack([pictures.load(files[row], shape) for row in rows]),
                 None if labels is None else labels[rows],
             )
 

@@ -13,7 +13,6 @@ from tensorflow_serving.apis import get_model_metadata_pb2, predict_pb2, predict
 
 from keras_advdetect.data import pictures
 from keras_advdetect.files import PathLike
-from keras_advdetect.pixels import Pixels
 
 MAX_BYTES = (4 << 20) - (64 << 10)  # gRPC's default limit, which proxies keep even where servers raise it
 MAX_ROWS = 64  # TF Serving refuses a request larger than its batches
@@ -88,9 +87,9 @@ class Client:
         return tf.TensorSpec(tf.TensorShape(info.tensor_shape), tf.as_dtype(info.dtype))
 
     def _read(self, files: Sequence[PathLike]) -> np.ndarray:
-        """The pictures as PNG at the guard's size, so that little is sent and the server only has to scale them."""
-        resize = Pixels(tuple(self._input.shape[1:]), "uint8", ((0,), (255,))).resize
-        return np.array([tf.io.encode_png(pictures.load(file, resize), 1).numpy() for file in files], object)
+        """The pictures at the guard's size, as PNG files. Compressing them would take longer than it saves."""
+        shape = tuple(self._input.shape[1:])
+        return np.array([tf.io.encode_png(pictures.load(file, shape), 0).numpy() for file in files], object)
 
     def _split(self, rows: Any, prepare: Any) -> Iterator[np.ndarray]:
         size = int(np.clip(MAX_BYTES // (4 * self._input.shape[1:].num_elements()), 1, MAX_ROWS))

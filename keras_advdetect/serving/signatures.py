@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_advdetect import frozen
+from keras_advdetect.data import pictures
 from keras_advdetect.data.records import PICTURE_KEYS, VALUES_KEY
 from keras_advdetect.guard import OUTPUTS, GuardedModel
 from keras_advdetect.serving.decoding import decode
@@ -37,7 +38,7 @@ def signatures(guard: GuardedModel, details: bool) -> dict[str, Signature]:
         return {name: values for name, values in detailed(images).items() if name in OUTPUTS}
 
     def from_file(file: Tensor) -> Tensor:
-        return pixels.from_pictures(pixels.resize(decode(file)))[0]
+        return pixels.from_pictures(pictures.resize(decode(file), pixels.shape))[0]
 
     def from_example(example: Tensor) -> Tensor:
         features = {key: tf.io.FixedLenFeature((), tf.string, "") for key in PICTURE_KEYS}

@@ -20,7 +20,6 @@ from keras_advdetect.fitting import Recipe
 from keras_advdetect.fitting.examples import fitting_limit
 from keras_advdetect.fitting.steps import CALIBRATION_SHARE, check_count
 from keras_advdetect.guard import load
-from keras_advdetect.pixels import Pixels
 from keras_advdetect.tfx import attacking, blessing, storage
 from keras_advdetect.tfx.storage import AttackedExamples
 
@@ -41,7 +40,7 @@ def ImageExampleGen(
     `shape` and `shares` are JSON. `digest` is any text that changes when the data does.
     """
     splits, size = json.loads(shares), tuple(json.loads(shape))
-    opened = data.open_source(source, size, Pixels(size, "uint8", ((0,), (255,))).resize)
+    opened = data.open_source(source, size)
     edges = np.cumsum(list(splits.values())) / sum(splits.values())
     with storage.uploading(examples.uri) as folder, contextlib.ExitStack() as stack:
         writers = []

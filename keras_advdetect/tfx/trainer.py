@@ -18,7 +18,7 @@ def run_fn(fn_args: Any) -> None:
     """`custom_config` has `architecture`, `shape`, `epochs` and `seed`."""
     config = fn_args.custom_config
     pixels = Pixels(config["shape"], "float32", ((0,), (1,)))
-    source = data.open_source(data.Records.in_files(fn_args.train_files[0]), pixels.shape, pixels.resize)
+    source = data.open_source(data.Records.in_files(fn_args.train_files[0]), pixels.shape)
     sample = data.sample(source, MAX_VALUES, config["seed"], MAX_VALUES)
     if sample.labels is None:
         raise ValueError("Training a classifier needs labels, and the examples have none.")
