@@ -65,7 +65,7 @@ def one_pass(case: Case) -> float:
     model = kad.guard.load(case.model)
     size, forward = batch_size(model.input_shape[1:]), tf.function(lambda images: model(images))
     batches = {count: tf.ones((count, *model.input_shape[1:])) for count in (size, 4 * size)}
-    times = common.side_by_side({count: lambda batch=batch: forward(batch) for count, batch in batches.items()}, 5)
+    times = common.side_by_side({count: lambda batch=batch: forward(batch) for count, batch in batches.items()}, 30)
     return min(took / count for count, took in times.items())
 
 
@@ -175,11 +175,11 @@ def main() -> None:
     if not (case / "test").exists():
         shutil.rmtree(case.folder, ignore_errors=True)
         common.apart(write_pictures, case, args.data, {"fit": args.fit, "test": args.test})
-    unit, rows = common.apart(one_pass, case)[0], []
+    unit, rows = common.kept(args.output / f"{args.model.stem}-pass.json", lambda: common.apart(one_pass, case)[0]), []
     for job in JOBS:
         if (path := case / f"{job}.json").exists() or re.search(args.only, job):
-            found = common.kept(path, lambda job=job: {**measure(case, job, args.tfx_python), "pass": unit})
-            ratio = "" if job.startswith(PASSLESS) else f"{found['seconds'] / (found['passes'] * found['pass']):.2f}×"
+            found = common.kept(path, lambda job=job: measure(case, job, args.tfx_python))
+            ratio = "" if job.startswith(PASSLESS) else f"{found['seconds'] / (found['passes'] * unit):.2f}×"
             rows.append([job, f"{found['seconds']:.1f} s", found["passes"], ratio, f"{found['memory']:.1f} GiB"])
             print(*rows[-1], sep=" | ", file=sys.stderr)
     common.publish(case / "table.md", common.table(["job", "time", "passes", "over its floor", "peak memory"], rows))

@@ -35,6 +35,15 @@ def test_outputs_have_the_promised_types_and_the_classifiers_answer(guard, model
     assert 0 < out["is_adversarial"].mean() < 0.025
 
 
+@pytest.mark.parametrize("count", [1, 700])
+def test_an_array_too_large_to_copy_gets_the_same_answers(guard, data, count, monkeypatch):
+    images = data["test"][0][:count]
+    monkeypatch.setattr(kad.guard.model, "MAX_COPIED_BYTES", 0)
+    expected = guard.inspect(images)
+    for key, values in guard.predict(np.float64(images), verbose=0).items():
+        np.testing.assert_allclose(values, expected[key], atol=1e-4)
+
+
 @pytest.mark.parametrize("attack", [kad.attacks.MIM(0.2), kad.attacks.AutoPGD(0.15, 10), kad.attacks.Square(0.25, 100)])
 def test_attacks_that_fitting_did_not_use_are_caught(guard, data, attack):
     images, labels = (part[:100] for part in data["test"])

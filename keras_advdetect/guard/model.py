@@ -21,6 +21,7 @@ from keras_advdetect.progress import Advance, Verbose, progress
 Tensor = Any
 
 OUTPUTS = ("class_id", "is_adversarial", "reconstruction_error")  # what a service may tell anyone
+MAX_COPIED_BYTES = 64 << 20
 
 
 @keras.saving.register_keras_serializable("keras_advdetect")
@@ -51,7 +52,10 @@ class GuardedModel(keras.Model):
 
     def predict(self, x: Any, batch_size: int | None = None, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
         """As Keras's, with a batch size that suits the images: 32 is too few digits, and too many photos."""
-        return super().predict(x, batch_size or batches.batch_size(self.card.pixels.shape), *args, **kwargs)
+        batch_size = batch_size or batches.batch_size(self.card.pixels.shape)
+        if isinstance(x, np.ndarray) and x.nbytes > MAX_COPIED_BYTES:
+            x = _Slices(x, batch_size)
+        return super().predict(x, batch_size, *args, **kwargs)
 
     def inspect(self, images: np.ndarray, on_batch: Advance = int) -> dict[str, np.ndarray]:
         """As `predict`, with `logits` and `detector_scores` too."""
@@ -129,6 +133,20 @@ class GuardedModel(keras.Model):
         guard = super().from_config(config, custom_objects)
         guard.card = card
         return guard
+
+
+class _Slices(keras.utils.PyDataset):
+    """A large array a batch at a time, since Keras would copy the whole of it twice."""
+
+    def __init__(self, images: np.ndarray, size: int) -> None:
+        super().__init__()
+        self.images, self.size = images, size
+
+    def __len__(self) -> int:
+        return -(-len(self.images) // self.size)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.images[index * self.size :][: self.size].astype(np.float32)
 
 
 def load(path: PathLike) -> keras.Model:

@@ -40,8 +40,7 @@ class Half(keras.Layer):
         self.part = part
 
     def call(self, both: Tensor) -> Tensor:
-        middle = ops.shape(both)[0] // 2
-        return both[middle:] if self.part else both[:middle]
+        return ops.split(both, 2)[self.part]  # the gradient of a slice is several times slower
 
     def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
         return input_shape
