@@ -57,11 +57,14 @@ def read(file: PathLike | BinaryIO) -> np.ndarray:
         raise ValueError(f"the picture cannot be read: {error}") from error
 
 
-def resize(picture: Any, shape: Sequence[int]) -> tf.Tensor:
+def resize(picture: Any, shape: Sequence[int]) -> Any:
     """An 8-bit RGB picture at the size of a model that takes `shape`, and grey if the model is."""
     height, width, channels = (*shape, 1)[:3]
     if channels not in (1, 3):
         raise ValueError(f"Picture files suit models with 1 or 3 channels. This one takes {tuple(shape)}.")
+    fits = isinstance(picture, np.ndarray) and picture.shape[:2] == (height, width)
+    if fits and (channels == 3 or np.all(picture == picture[..., :1])):
+        return picture[..., :channels]  # a call to TensorFlow costs more than a small classifier does
     return _resizer(height, width, channels)(tf.convert_to_tensor(picture))
 
 
