@@ -1,4 +1,4 @@
-"""What a guard flags of our own attacks at small budgets, and of ordinary changes. It is cheap enough for photos."""
+"""What a guard, given as `model`, flags of our attacks at small budgets and of ordinary changes. It suits photos."""
 
 import keras_advdetect as kad
 from benchmarks import common
