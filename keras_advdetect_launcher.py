@@ -24,7 +24,7 @@ def _muted() -> Iterator[None]:
 def main() -> None:
     for name, value in {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE", "NO_GCE_CHECK": "true"}.items():
         os.environ.setdefault(name, value)
-    gc.disable()  # TensorFlow makes a million objects that live to the end, and each collection would walk them all
+    gc.disable()  # what TensorFlow makes as it loads lives to the end, and each collection would walk it all
     with _muted():
         from keras_advdetect import cli  # noqa: PLC0415
 

@@ -12,8 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advdetect.attacks import norms
-from keras_advdetect.attacks.loop import State, Tensor, accelerated
+from keras_advdetect.attacks.loop import State, Tensor
 from keras_advdetect.classifier import Classifier, batch_size
+from keras_advdetect.classifier.batches import accelerated
 from keras_advdetect.data import as_labels
 from keras_advdetect.frozen import constants_pay
 from keras_advdetect.pixels import Pixels

@@ -5,13 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_advdetect.classifier.batches import accelerated
+
 Tensor = Any
 State = dict[str, Tensor]  # each value has one row for each image
-
-
-def accelerated() -> bool:
-    """Whether loops are compiled with XLA, which pays on a GPU and is three times slower on a CPU."""
-    return bool(tf.config.list_logical_devices("GPU"))
 
 
 def iterate(step: Callable[[State, Tensor], State], state: State, steps: Tensor) -> State:

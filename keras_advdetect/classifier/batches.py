@@ -12,6 +12,11 @@ from keras_advdetect import frozen
 from keras_advdetect.progress import Advance
 
 
+def accelerated() -> bool:
+    """Whether there is a GPU. It takes larger batches, and loops under XLA, which is three times slower on a CPU."""
+    return bool(tf.config.list_logical_devices("GPU"))
+
+
 def _worth(photos: int, image_shape: Sequence[int]) -> int:
     """A power of two of these images, up to 256, with about as many pixels as so many photos."""
     return int(np.clip(2 ** round(math.log2(photos * 224 * 224 / math.prod(image_shape[:2]))), 1, 256))
@@ -30,7 +35,7 @@ def in_handfuls(images: np.ndarray) -> list[np.ndarray]:
 
 def batch_size(image_shape: Sequence[int]) -> int:
     """The images to run at once. On a CPU, more than four photos outgrow the caches, and each costs a tenth more."""
-    return _worth(16 if tf.config.list_logical_devices("GPU") else 4, image_shape)
+    return _worth(16 if accelerated() else 4, image_shape)
 
 
 def batched(images: KerasTensor, outputs: Any, shape: Sequence[int] | None = None) -> Callable[..., Any]:

@@ -110,8 +110,9 @@ def _accuracies(
     cut, scores = max(len(pictures) // 4, 1), []
     with progress("Finding the model's pixel range", len(scalings), verbose) as advance:
         trials = [right(scaling, slice(cut)) for scaling in scalings]
+        least = np.mean(trials, 1).max() - 0.4
         for scaling, trial in zip(scalings, trials, strict=True):
-            hopeful = trial.mean() >= np.mean(trials, 1).max() - 0.4
+            hopeful = trial.mean() >= least
             scores.append(float(np.mean([*trial, *right(scaling, slice(cut, None))])) if hopeful else 0.0)
             advance(1)
     return scores

@@ -70,11 +70,20 @@ class GuardedModel(keras.Model):
         code = self.get_layer("classifier")(keras.ops.cast(images, "float32"))["code"]
         return self.get_layer("decoder")([code, keras.ops.cast(classes, "int32")])
 
-    def read(self, ds: Any, limit: int, seed: int = 0, **options: Any) -> Labelled:
+    def read(self, ds: Any, limit: int, seed: int = 0, *, needed: int = 1, verbose: Verbose = False) -> Labelled:
         """Up to `limit` images of `ds`, read as they were in fitting, less any that the detectors learned from."""
         card = self.card
-        options = {"split": "test", "pixels": card.pixels, "class_names": card.class_names, **options}
-        clean = read(self.classifier, ds, limit + len(card.fitted_on), seed, **options).without(card.fitted_on)
+        clean = read(
+            self.classifier,
+            ds,
+            limit + len(card.fitted_on),
+            seed,
+            needed=needed,
+            split="test",
+            pixels=card.pixels,
+            class_names=card.class_names,
+            verbose=verbose,
+        ).without(card.fitted_on)
         if not len(clean):
             raise ValueError("The guard was fitted on every one of these images. Give it images that it has not seen.")
         return clean[:limit]
