@@ -16,7 +16,7 @@ import keras_advdetect as kad
 from benchmarks import common
 from benchmarks.families import Peers, Run
 from keras_advdetect import attacks as a
-from keras_advdetect.classifier import read
+from keras_advdetect.loading import read
 
 
 def contests(peers: Peers, ours: Any, eps: float, count: int, steps: int, queries: int) -> dict[str, dict[str, Run]]:
@@ -80,9 +80,9 @@ def main() -> None:
     clean = read(classifier, args.data, 64 + 2 * args.images, split="test")
     clean = clean[classifier.predict(clean.images).argmax(1) == clean.labels][: args.images]
     # Every library gets logits of [0, 1] images.
-    unit = keras.Input(clean.pixels.unit_shape)
-    model = keras.Model(unit, classifier.network(clean.pixels.from_unit_layers(unit))["logits"])
-    peers, ours, images = Peers(model), kad.Classifier(model), clean.pixels.to_unit(clean.images)
+    unit = keras.Input(clean.spec.unit_shape)
+    model = keras.Model(unit, classifier.network(clean.spec.from_unit_layers(unit))["logits"])
+    peers, ours, images = Peers(model), kad.Classifier(model), clean.spec.to_unit(clean.images)
 
     def compete(runs: dict[str, Run]) -> dict[str, dict[str, float]]:
         results: dict[str, np.ndarray] = {}

@@ -16,8 +16,11 @@ from keras import layers
 
 import keras_advdetect as kad
 from benchmarks import common, families
-from keras_advdetect import calibration, changes, frozen, metrics
-from keras_advdetect.classifier import batched
+from keras_advdetect import calibration, metrics
+from keras_advdetect.backend import frozen
+from keras_advdetect.backend.batching import batched
+from keras_advdetect.data import corruptions
+from keras_advdetect.data.input_spec import to_8_bits
 
 Scorer = Callable[[np.ndarray], np.ndarray]
 GUARDS = {
@@ -30,7 +33,7 @@ GUARDS = {
 
 def fitted_guards(folder: Path, classifier: kad.Classifier, train: common.Arrays) -> dict[str, kad.GuardedModel]:
     """The steps of `fit_detectors`, with one set of attacked examples for all methods."""
-    fitting, held_out = kad.fitting.steps.split(classifier, train, None, 0.01, 0, False)
+    fitting, held_out = kad.fitting.split.split(classifier, train, None, 0.01, 0, False)
 
     def generate() -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -107,13 +110,13 @@ def main() -> None:
     sets = {
         "clean": clean,
         **{
-            name: changes.to_8_bits(changes.apply(change, clean[:1000], rng))
-            for name, change in changes.ORDINARY.items()
+            name: to_8_bits(corruptions.apply(change, clean[:1000], rng))
+            for name, change in corruptions.CORRUPTIONS.items()
         },
     }
     for name, family in (suite | averaged).items():
         attacked = families.attacked(folder / "attacks" / f"{name}.npy", family, images, labels)
-        for form, each in (("floats", attacked), ("8-bit", changes.to_8_bits(attacked))):
+        for form, each in (("floats", attacked), ("8-bit", to_8_bits(attacked))):
             sets[f"{name}/{form}"] = each[classifier.predict(each).argmax(1) != labels[: len(each)]]
 
     def by_guard(name: str) -> dict[str, list]:
@@ -178,7 +181,7 @@ def comparison(scores: dict[str, dict], suite: dict[str, families.Family], avera
         line("mean, 8-bit", "", mean(list(suite), forms=("/8-bit",))),
         line("mean at 0.1% false alarms", "", mean(list(suite), fpr=0.001)),
         line("mean AUROC", "", auroc, ".3f"),
-        *(line(f"false alarms, {name}", sizes[name], mean([name], forms=("",))) for name in changes.ORDINARY),
+        *(line(f"false alarms, {name}", sizes[name], mean([name], forms=("",))) for name in corruptions.CORRUPTIONS),
     ]
     return common.table(["% flagged", "n", *scores], rows)
 

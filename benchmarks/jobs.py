@@ -20,7 +20,7 @@ from PIL import Image
 
 import keras_advdetect as kad
 from benchmarks import common, tally
-from keras_advdetect.classifier import batch_size
+from keras_advdetect.backend.batching import batch_size
 from keras_advdetect.data import pictures
 from keras_advdetect.files import replacing
 
@@ -85,7 +85,7 @@ def _prepared(case: Case, job: str) -> Iterator[tuple[Callable[[], Any], int]]:
         yield lambda: kad.fit_detectors(model, case / "fit", seed=0).save(case / "guard.keras"), 0
         return
     guard, files = kad.guard.load(case / "guard.keras"), list(pictures.find(case / "test"))
-    pixels = guard.card.pixels
+    spec = guard.card.pixels
     if attack := next((each for each in ATTACKS if type(each).__name__ == name), None):
         few = guard.read(case / "test", case.attacked)
         yield lambda: attack(guard, few.images, few.labels), 0
@@ -99,9 +99,9 @@ def _prepared(case: Case, job: str) -> Iterator[tuple[Callable[[], Any], int]]:
         }
         yield calls[name], 0
     else:
-        images = np.empty((len(files), *pixels.shape), np.float32)
+        images = np.empty((len(files), *spec.shape), np.float32)
         for row, file in enumerate(files * (interface != "files over gRPC")):
-            images[row] = pixels.from_pictures(pictures.load(file, pixels.shape))[0]
+            images[row] = spec.from_pictures(pictures.load(file, spec.shape))[0]
         with _predictor(case, guard, interface) as predict:
             yield lambda: predict(files if interface == "files over gRPC" else images), len(files)
 

@@ -12,8 +12,9 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 import keras_advdetect as kad
 from benchmarks import common
-from keras_advdetect.classifier import handful, read
+from keras_advdetect.backend.batching import chunk_size
 from keras_advdetect.data import records
+from keras_advdetect.loading import read
 from keras_advdetect.tfx import attacking
 
 
@@ -24,7 +25,7 @@ def attack(model: Path, data: str, count: int, on_beam: bool) -> float:
     recipe = kad.fitting.Recipe.measure(classifier, sample)
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(model, f"{folder}/model.keras")
-        batches = kad.data.open_source(data, sample.pixels.shape).batches()
+        batches = kad.data.open_source(data, sample.spec.shape).batches()
         with tf.io.TFRecordWriter(path := f"{folder}/images.tfrecord") as writer:
             for pair in itertools.islice((pair for batch in batches for pair in zip(*batch, strict=True)), count):
                 writer.write(records.write(*pair))
@@ -33,8 +34,8 @@ def attack(model: Path, data: str, count: int, on_beam: bool) -> float:
             kad.generate_examples(kad.guard.load(model), path, recipe=recipe, seed=0).save(f"{folder}/examples.npz")
 
         def by_beam() -> None:
-            shards = math.ceil(count / (4 * handful(sample.pixels.shape)))
-            plan = attacking.Plan(folder, f"{folder}/out", sample.pixels, None, recipe, 1, shards, 0)
+            shards = math.ceil(count / (4 * chunk_size(sample.spec.shape)))
+            plan = attacking.Plan(folder, f"{folder}/out", sample.spec, None, recipe, 1, shards, 0)
             with beam.Pipeline(FnApiRunner()) as pipeline:
                 _ = pipeline | beam.io.ReadFromTFRecord(path) | attacking.Attack(plan)
 

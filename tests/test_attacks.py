@@ -16,6 +16,8 @@ from keras import layers
 
 import keras_advdetect as kad
 from keras_advdetect import attacks as a
+from keras_advdetect.attacks.victim import Target
+from keras_advdetect.backend import cache
 
 RADII = {math.inf: 0.3, 2: 4.0, 1: 60.0}
 BUDGETED = [
@@ -138,7 +140,7 @@ def test_a_thousand_calls_neither_retrace_nor_grow_memory(model, batch):
         for index in range(times):
             a.BIM(0.1 + index / 1e4, 1 + index % 2)(model, batch[0][: 1 + index % 4], batch[1][: 1 + index % 4])
         gc.collect()
-        return len(kad.Classifier.of(model).compiled), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return len(cache._functions[Target.of(model).owner]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     (graphs, memory), (later_graphs, later_memory) = call(20), call(1000)
     assert later_graphs == graphs and later_memory < 1.02 * memory

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
 
-from keras_advdetect import convolution, frozen
+from keras_advdetect.backend import convolution, frozen
 
 sizes = st.tuples(st.integers(1, 5), st.integers(1, 5))
 

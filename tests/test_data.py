@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import keras_advdetect as kad
-from keras_advdetect.classifier import read
 from keras_advdetect.data import fingerprints, pictures, records
+from keras_advdetect.loading import read
 from tests import forms
 from tests.conftest import NAMES
 
@@ -75,7 +75,7 @@ def plain(classifier, data):
 
 def assert_same(found, expected):
     (rows, others) = (np.argsort(fingerprints(forms.pictures(each.images))) for each in (found, expected))
-    assert found.pixels == expected.pixels
+    assert found.spec == expected.spec
     np.testing.assert_allclose(found.images[rows], expected.images[others], atol=1e-6)
     assert np.array_equal(found.labels[rows], expected.labels[others])
 
@@ -109,7 +109,7 @@ def test_a_classifier_that_merges_classes_is_not_taken_for_a_wrong_order(model, 
 
 def test_pictures_get_the_scaling_that_suits_the_model(model, folder):
     wide = kad.Classifier(forms.stack(keras.layers.Rescaling(1 / 255), model))
-    assert read(wide, kad.Folder(folder, NAMES), 1000).pixels.bounds == ((0,), (255,))
+    assert read(wide, kad.Folder(folder, NAMES), 1000).spec.bounds == ((0,), (255,))
 
 
 def test_without_labels_the_models_answers_stand_in(classifier, plain):

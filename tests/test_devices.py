@@ -10,8 +10,10 @@ tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfigur
 
 import keras, numpy as np
 import keras_advdetect as kad
-from keras_advdetect import attacks, digits
-from keras_advdetect.attacks import base, loop
+from keras_advdetect import attacks
+from keras_advdetect import digits
+from keras_advdetect.attacks import base
+from keras_advdetect.attacks import loop
 
 images, labels = digits.load()
 model = digits.train_classifier(images[:2000], labels[:2000], epochs=2)

@@ -10,7 +10,7 @@ import keras_advdetect as kad
 from keras_advdetect.attacks.adaptive import GuardPGD
 from keras_advdetect.evaluation import checks
 from keras_advdetect.evaluation.figures import worst_cases
-from keras_advdetect.evaluation.trials import Bench
+from keras_advdetect.evaluation.trials import Runner
 from keras_advdetect.metrics import Rate
 from tests.conftest import NAMES
 
@@ -57,12 +57,12 @@ def test_a_stronger_attacker_is_credited_with_a_weaker_ones_attacks(guard, data)
     answers = guard.inspect(clean.images)
     passing = clean[~answers["is_adversarial"] & (answers["class_id"] == clean.labels)]
     first, other = passing[:4], passing[passing.labels != passing.labels[0]][:1]
-    bench = Bench(guard, first, guard.inspect(first.images)["logits"], np.random.default_rng(0), False)
+    runner = Runner(guard, first, guard.inspect(first.images)["logits"], np.random.default_rng(0), False)
     # A clean image of another class gets past the guard, and an unchanged one fools nobody.
-    bench.record("swap", "swap", "classifier", (np.inf, 1.0), np.arange(1), other.images)
+    runner.record("swap", "swap", "classifier", (np.inf, 1.0), np.arange(1), other.images)
     for threat in ("service", "guard"):
-        bench.record(threat, threat, threat, (np.inf, 0.1), bench.everything, first.images)
-    worst = worst_cases(bench, [(np.inf, 0.1), (np.inf, 1.0)])
+        runner.record(threat, threat, threat, (np.inf, 0.1), runner.everything, first.images)
+    worst = worst_cases(runner, [(np.inf, 0.1), (np.inf, 1.0)])
     assert [each["undetected_success_rate"] for each in worst["threat_models"].values()] == [0.25] * 3
     assert [each["undetected_success_rate"] for each in worst["white_box_budgets"].values()] == [0, 0.25]
 
@@ -71,9 +71,9 @@ def test_a_weak_attack_fails_the_checks(guard, data, monkeypatch):
     monkeypatch.setattr(GuardPGD, "perturb", lambda self, victim, state, seed: state["origin"])
     monkeypatch.setattr(guard, "_classifier", None)
     clean = guard.read(data["test"], 16)
-    bench = Bench(guard, clean, guard.inspect(clean.images)["logits"], np.random.default_rng(0), False)
-    bench.run("guard", kad.attacks.WeightedPGD(0.2), bench.everything)
-    assert not checks.on_the_guard(bench, (np.inf, 0.2))[0].passed
+    runner = Runner(guard, clean, guard.inspect(clean.images)["logits"], np.random.default_rng(0), False)
+    runner.run("guard", kad.attacks.WeightedPGD(0.2), runner.everything)
+    assert not checks.on_the_guard(runner, (np.inf, 0.2))[0].passed
 
 
 def test_the_json_is_strict_and_other_suffixes_are_refused(report, tmp_path):

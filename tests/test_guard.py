@@ -14,7 +14,7 @@ from keras import layers
 
 import keras_advdetect as kad
 from keras_advdetect import calibration, digits, metrics
-from keras_advdetect.detectors.evidence import Evidence
+from keras_advdetect.components.fusion import Evidence
 
 QUICK = {"attacks": [kad.attacks.FGSM(0.2)], "verbose": False}
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import layers
 
 import keras_advdetect as kad
-from keras_advdetect import frozen
+from keras_advdetect.backend import frozen
 from tests import forms
 
 

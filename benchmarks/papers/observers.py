@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 
 import keras_advdetect as kad
 from benchmarks import common
-from keras_advdetect.classifier import Labelled, batched
+from keras_advdetect.backend.batching import batched
+from keras_advdetect.data import ImageSet
 
 ATTACKS = {
     "FGSM": kad.attacks.FGSM(0.2),
@@ -32,11 +33,11 @@ RULES = {
 def row(
     classifier: kad.Classifier, name: str, train: common.Arrays, test: common.Arrays, args: argparse.Namespace
 ) -> dict:
-    attack, pixels = ATTACKS[name], classifier.pixels(test[0])
+    attack, spec = ATTACKS[name], classifier.spec(test[0])
     # Without --full, an attack of many steps gets fewer images, and the observers more passes over them.
     share = 1 if args.full else {"FGSM": 1, "DeepFool": 1, "CW2": 0.3, "PGD": 0.1}[name]
     count = len(train[0]) if args.full else round(share * args.images)
-    clean = Labelled(train[0][-count:], train[1][-count:], pixels)
+    clean = ImageSet(train[0][-count:], train[1][-count:], spec)
     changes = (attack(classifier, clean.images, clean.labels) - clean.images).astype(np.float16)
     recipe = kad.fitting.Recipe.measure(classifier, clean)
     examples = kad.Examples(clean, np.arange(count), changes, (name,), recipe, kad.data.fingerprints(clean.images))

@@ -7,19 +7,20 @@ import math
 import tensorflow as tf
 
 from keras_advdetect.attacks import norms
-from keras_advdetect.attacks.base import Amount, Attack, Victim, gradient_of
+from keras_advdetect.attacks.base import Amount, Attack, gradient_of
 from keras_advdetect.attacks.budgeted import SAFETY, BudgetedAttack
-from keras_advdetect.attacks.loop import State, Tensor, iterate, per_image, select
+from keras_advdetect.attacks.loop import State, iterate, per_image, select
 from keras_advdetect.attacks.square import Square
-from keras_advdetect.classifier import Classifier
+from keras_advdetect.attacks.victim import Target, Victim
+from keras_advdetect.backend.types import Tensor
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OnGuard(Attack):
     """An attack that needs a guard as its model."""
 
-    def check(self, classifier: Classifier) -> None:
-        if classifier.judge is None:
+    def check(self, target: Target) -> None:
+        if target.guard is None:
             raise ValueError(f"{type(self).__name__} attacks a guard. Received: a classifier with no detectors")
 
 
@@ -76,7 +77,7 @@ class GuardPGD(OnGuard, BudgetedAttack):
         return iterate(step, {**state, **start, "score": none + math.inf, "done": none > 0}, self.steps + 1)["result"]
 
     def margin_and_score(self, victim: Victim, images: Tensor, state: State) -> tuple[Tensor, Tensor]:
-        logits, score, _ = victim.judged(images)
+        logits, score, _ = victim.guard_outputs(images)
         return self.margin(logits, state["labels"]), score
 
 
@@ -144,13 +145,13 @@ class GuardSquare(OnGuard, Square):
     AMOUNTS = (*Attack.AMOUNTS, "flag_weight", "error_weight", "score_weight")
 
     def perturb(self, victim: Victim, state: State, seed: Tensor) -> Tensor:
-        return super().perturb(victim, {**state, "error": victim.judged(state["origin"])[2]}, seed)
+        return super().perturb(victim, {**state, "error": victim.guard_outputs(state["origin"])[2]}, seed)
 
     def first_gain(self, victim: Victim, state: State) -> Tensor:
         return self.objective(victim, state["origin"], state)[0]
 
     def objective(self, victim: Victim, images: Tensor, state: State) -> tuple[Tensor, Tensor]:
-        logits, score, error = victim.judged(images)
+        logits, score, error = victim.guard_outputs(images)
         margin = self.margin(logits, state["labels"])
         price = state["flag_weight"] * tf.cast(score > 0, tf.float32) + state["score_weight"] * tf.nn.relu(score)
         price += state["error_weight"] * 100 * error / state["error"]

@@ -6,9 +6,11 @@ import math
 import tensorflow as tf
 
 from keras_advdetect.attacks import norms
-from keras_advdetect.attacks.base import Amount, Victim, gradient_of
+from keras_advdetect.attacks.base import Amount, gradient_of
 from keras_advdetect.attacks.budgeted import SAFETY, LossAttack
-from keras_advdetect.attacks.loop import State, Tensor, iterate, select
+from keras_advdetect.attacks.loop import State, iterate, select
+from keras_advdetect.attacks.victim import Victim
+from keras_advdetect.backend.types import Tensor
 
 # The shares of the run at which a step that has stopped paying is halved.
 CHECKPOINTS = (0.22, 0.41, 0.57, 0.70, 0.80, 0.87, 0.93, 0.99)

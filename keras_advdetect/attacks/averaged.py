@@ -4,9 +4,10 @@ import dataclasses
 
 import tensorflow as tf
 
-from keras_advdetect.attacks.base import Victim
 from keras_advdetect.attacks.gradient import MIM
-from keras_advdetect.attacks.loop import State, Tensor
+from keras_advdetect.attacks.loop import State
+from keras_advdetect.attacks.victim import Victim
+from keras_advdetect.backend.types import Tensor
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,39 +12,18 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advdetect.attacks import norms
-from keras_advdetect.attacks.loop import State, Tensor
-from keras_advdetect.classifier import Classifier, batch_size
-from keras_advdetect.classifier.batches import accelerated
+from keras_advdetect.attacks.loop import State
+from keras_advdetect.attacks.victim import Target, Victim
+from keras_advdetect.backend.batching import accelerated, batch_size
+from keras_advdetect.backend.cache import cached
+from keras_advdetect.backend.frozen import constants_pay
+from keras_advdetect.backend.types import Tensor
+from keras_advdetect.classifier import Classifier
 from keras_advdetect.data import as_labels
-from keras_advdetect.frozen import constants_pay
-from keras_advdetect.pixels import Pixels
+from keras_advdetect.data.input_spec import InputSpec, to_8_bits
 from keras_advdetect.progress import Advance
 
 Amount = Any  # a number, or a sequence with one for each image
-
-
-@dataclasses.dataclass(frozen=True)
-class Victim:
-    """The model as an attack sees it: a function of unit images."""
-
-    classifier: Classifier
-    from_unit: Callable[[Tensor], Tensor]
-    to_unit: Callable[[Tensor], Tensor]
-
-    def logits(self, images: Tensor) -> Tensor:
-        return self.classifier.logits(self.from_unit(images))
-
-    def logits_and_distance(self, images: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits, and each image's squared distance to its reconstruction from the given class."""
-        logits, redrawn = self.classifier.logits_and_reconstruction(self.from_unit(images), classes)
-        return logits, tf.reduce_sum(tf.square(self.to_unit(redrawn) - images), norms.AXES)
-
-    def features(self, images: Tensor) -> list[Tensor]:
-        return self.classifier.features(self.from_unit(images))
-
-    def judged(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits, the guard's score, which is above zero where it flags, and its reconstruction error."""
-        return self.classifier.judged(self.from_unit(images))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -103,18 +82,19 @@ class Attack(abc.ABC):
         `model` is a Keras classifier, a `Classifier` or a guard. Without `labels`, its own answers are used.
         `on_batch` is told the number of images in each finished batch.
         """
-        classifier, given = Classifier.of(model), np.asarray(images)
-        self.check(classifier)
+        target, given = Target.of(model), np.asarray(images)
+        classifier = target.classifier
+        self.check(target)
         inputs = classifier.conform(given)
         if not len(inputs):
             return images
-        pixels = classifier.pixels(inputs)
+        spec = classifier.spec_of(inputs)
         whole = np.issubdtype(given.dtype, np.integer)
-        if whole and pixels.bounds != ((0,), (255,)):
+        if whole and spec.bounds != ((0,), (255,)):
             if classifier.bounds:
                 raise ValueError(f"Integer images need the bounds (0, 255). Received: bounds={classifier.bounds}")
-            pixels = dataclasses.replace(pixels, bounds=((0,), (255,)))
-        attack = dataclasses.replace(self, quantize=True) if whole or "int" in pixels.dtype else self
+            spec = dataclasses.replace(spec, bounds=((0,), (255,)))
+        attack = dataclasses.replace(self, quantize=True) if whole or "int" in spec.dtype else self
         rows = {"origin": inputs, "labels": self._labels(classifier, inputs, labels)}
         rows |= {name: classifier.conform(getattr(self, name)) for name in self.IMAGES}
         for name, amount in self.amounts().items():
@@ -122,8 +102,8 @@ class Attack(abc.ABC):
                 raise ValueError(f"`{name}` has {len(amount)} values, for {len(inputs)} images.")
             rows[name] = np.broadcast_to(np.float32(amount), len(inputs))
 
-        run = attack._compiled(classifier if constants_pay() or accelerated() else classifier.briefly(), pixels)
-        size = batch_size(pixels.shape) * tf.distribute.get_strategy().num_replicas_in_sync
+        run = attack._compiled(target if constants_pay() or accelerated() else target.with_shared_weights(), spec)
+        size = batch_size(spec.shape) * tf.distribute.get_strategy().num_replicas_in_sync
         counts = {name: np.int32(value) for name, value in vars(self).items() if name in self.COUNTS}
         seed = np.random.default_rng(self.seed).integers(2**30)
         result = np.empty(inputs.shape, given.dtype)
@@ -131,7 +111,7 @@ class Attack(abc.ABC):
             batch = {name: values[start : start + size] for name, values in rows.items()}
             attacked = run(
                 *tf.nest.map_structure(
-                    tf.constant, (batch, counts, pixels.low, pixels.high, np.array([seed, start], np.int32))
+                    tf.constant, (batch, counts, spec.low, spec.high, np.array([seed, start], np.int32))
                 )
             ).numpy()
             result[start : start + size] = attacked.round() if whole else attacked
@@ -150,7 +130,7 @@ class Attack(abc.ABC):
             )
         return labels.astype(np.int32)
 
-    def check(self, classifier: Classifier) -> None:  # noqa: B027
+    def check(self, target: Target) -> None:  # noqa: B027
         """Refuse a model that lacks something which this attack needs."""
 
     def traced(self, **changes: Any) -> Any:
@@ -159,19 +139,20 @@ class Attack(abc.ABC):
         vars(changed).update(changes)
         return changed
 
-    def _compiled(self, classifier: Classifier, pixels: Pixels) -> Callable[..., Any]:
+    def _compiled(self, target: Target, spec: InputSpec) -> Callable[..., Any]:
         strategy = tf.distribute.get_strategy()
         design = [
             item for item in vars(self).items() if item[0] not in (*self.AMOUNTS, *self.COUNTS, *self.IMAGES, "seed")
         ]
-        key = (type(self), *design, pixels.shape, len(pixels.low), strategy)
-        if key in classifier.compiled:
-            return classifier.compiled[key]
-        grey, channels = len(pixels.shape) == 2, len(pixels.low)
+        key = (type(self), *design, spec.shape, len(spec.low), target.weights, strategy)
+        return cached(target.owner, key, lambda: self._trace(target, spec, strategy))
+
+    def _trace(self, target: Target, spec: InputSpec, strategy: tf.distribute.Strategy) -> Callable[..., Any]:
+        grey, channels = len(spec.shape) == 2, len(spec.low)
 
         def attack_batch(state: State, counts: State, low: Tensor, high: Tensor, seed: Tensor) -> Tensor:
             def to_unit(images: Tensor) -> Tensor:
-                return (tf.reshape(images, (-1, *pixels.unit_shape)) - low) / (high - low)
+                return (tf.reshape(images, (-1, *spec.unit_shape)) - low) / (high - low)
 
             def from_unit(unit: Tensor) -> Tensor:
                 images = unit * (high - low) + low
@@ -180,7 +161,7 @@ class Attack(abc.ABC):
             state = state | {name: norms.clip(to_unit(state[name])) for name in ("origin", *self.IMAGES)}
             if self.quantize:
                 state = self._on_the_grid(state)
-            attacked = self.traced(**counts).perturb(Victim(classifier, from_unit, to_unit), state, seed)
+            attacked = self.traced(**counts).perturb(Victim(target, from_unit, to_unit), state, seed)
             return tf.clip_by_value(from_unit(attacked), low, high)
 
         on_device = tf.function(attack_batch, jit_compile=True, autograph=False) if accelerated() else attack_batch
@@ -195,16 +176,15 @@ class Attack(abc.ABC):
             return strategy.gather(strategy.run(shard, args), axis=0)
 
         state = {name: tf.TensorSpec([None]) for name in self.amounts()}
-        state |= {name: tf.TensorSpec((None, *pixels.shape)) for name in ("origin", *self.IMAGES)}
+        state |= {name: tf.TensorSpec((None, *spec.shape)) for name in ("origin", *self.IMAGES)}
         state["labels"] = tf.TensorSpec([None], tf.int32)
         counts = {name: tf.TensorSpec([], tf.int32) for name in vars(self) if name in self.COUNTS}
         signature = [state, counts, tf.TensorSpec([channels]), tf.TensorSpec([channels]), tf.TensorSpec([2], tf.int32)]
-        classifier.compiled[key] = tf.function(spread, autograph=False).get_concrete_function(*signature)
-        return classifier.compiled[key]
+        return tf.function(spread, autograph=False).get_concrete_function(*signature)
 
     def _on_the_grid(self, state: State) -> State:
         """Start from the nearest 8-bit images, and charge the move to the budget."""
-        origin = norms.to_8_bits(state["origin"])
+        origin = to_8_bits(state["origin"])
         if "epsilon" in state:
             move = tf.where(tf.abs(origin - state["origin"]) > 1e-6, origin - state["origin"], 0.0)
             state = {**state, "epsilon": tf.nn.relu(state["epsilon"] - norms.size(move, vars(self)["norm"]))}

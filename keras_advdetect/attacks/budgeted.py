@@ -7,8 +7,10 @@ from typing import Literal
 import tensorflow as tf
 
 from keras_advdetect.attacks import norms
-from keras_advdetect.attacks.base import Amount, Attack, Victim
-from keras_advdetect.attacks.loop import State, Tensor
+from keras_advdetect.attacks.base import Amount, Attack
+from keras_advdetect.attacks.loop import State
+from keras_advdetect.attacks.victim import Victim
+from keras_advdetect.backend.types import Tensor
 
 Loss = Literal["ce", "margin", "dlr"]
 

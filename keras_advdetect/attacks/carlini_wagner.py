@@ -6,9 +6,12 @@ import math
 import tensorflow as tf
 
 from keras_advdetect.attacks import norms
-from keras_advdetect.attacks.base import Amount, Attack, Victim, gradient_of
+from keras_advdetect.attacks.base import Amount, Attack, gradient_of
 from keras_advdetect.attacks.budgeted import SAFETY
-from keras_advdetect.attacks.loop import State, Tensor, iterate, per_image, select
+from keras_advdetect.attacks.loop import State, iterate, per_image, select
+from keras_advdetect.attacks.victim import Victim
+from keras_advdetect.backend.types import Tensor
+from keras_advdetect.data.input_spec import to_8_bits
 
 PATIENCE = 8  # steps without a gain of 1%, after which an image is finished
 
@@ -33,7 +36,7 @@ class CarliniWagner(Attack):
                 return self.margin(victim.logits(images), state["labels"]), None
 
             images, origin = state["images"], state["origin"]
-            shown = norms.to_8_bits(images) if self.quantize else images
+            shown = to_8_bits(images) if self.quantize else images
             gradient, margin, _ = gradient_of(margin_of, shown)
             fools, distance = margin > state["confidence"] + SAFETY, norms.size(shown - origin, 2)
             found = tf.math.is_finite(state["distance"]) | fools

@@ -6,9 +6,12 @@ import math
 import tensorflow as tf
 
 from keras_advdetect.attacks import norms
-from keras_advdetect.attacks.base import Amount, Attack, Victim
+from keras_advdetect.attacks.base import Amount, Attack
 from keras_advdetect.attacks.budgeted import SAFETY
-from keras_advdetect.attacks.loop import State, Tensor, iterate, select
+from keras_advdetect.attacks.loop import State, iterate, select
+from keras_advdetect.attacks.victim import Victim
+from keras_advdetect.backend.types import Tensor
+from keras_advdetect.data.input_spec import to_8_bits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +42,7 @@ class DeepFool(Attack):
 
     def perturb(self, victim: Victim, state: State, seed: Tensor) -> Tensor:
         def step(state: State, index: Tensor) -> State:
-            shown = norms.to_8_bits(state["images"]) if self.quantize else state["images"]
+            shown = to_8_bits(state["images"]) if self.quantize else state["images"]
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(shown)
                 logits = victim.logits(shown)
@@ -50,7 +53,7 @@ class DeepFool(Attack):
             return {"images": select(done, state["images"], moved), "done": done}
 
         images = iterate(step, {**state, **self._first_step(victim, state)}, self.steps - 1)["images"]
-        return norms.to_8_bits(images) if self.quantize else images
+        return to_8_bits(images) if self.quantize else images
 
     def ease(self, images: Tensor) -> Tensor:
         """How readily each pixel moves."""

@@ -5,9 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_advdetect.attacks.base import Victim
 from keras_advdetect.attacks.gradient import MIM
-from keras_advdetect.attacks.loop import State, Tensor
+from keras_advdetect.attacks.loop import State
+from keras_advdetect.attacks.victim import Victim
+from keras_advdetect.backend.types import Tensor
 
 
 @dataclasses.dataclass(frozen=True)

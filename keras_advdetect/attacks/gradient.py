@@ -7,9 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advdetect.attacks import norms
-from keras_advdetect.attacks.base import Amount, Victim, gradient_of
+from keras_advdetect.attacks.base import Amount, gradient_of
 from keras_advdetect.attacks.budgeted import SAFETY, LossAttack
-from keras_advdetect.attacks.loop import State, Tensor, iterate, per_image, select
+from keras_advdetect.attacks.loop import State, iterate, per_image, select
+from keras_advdetect.attacks.victim import Victim
+from keras_advdetect.backend.types import Tensor
 
 
 @dataclasses.dataclass(frozen=True)

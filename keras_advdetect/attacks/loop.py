@@ -1,13 +1,12 @@
 """The one loop that every attack runs in. It stays on the device, and drops images that are finished."""
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
-from keras_advdetect.classifier.batches import accelerated
+from keras_advdetect.backend.batching import accelerated
+from keras_advdetect.backend.types import Tensor
 
-Tensor = Any
 State = dict[str, Tensor]  # each value has one row for each image
 
 

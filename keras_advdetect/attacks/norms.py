@@ -1,14 +1,14 @@
 """Steps, projections and random starts for each norm. Budgets have one value for each image."""
 
 import math
-from typing import Any
 
 import tensorflow as tf
 from cleverhans.tf2.utils import clip_eta, optimize_linear
 
 from keras_advdetect.attacks.loop import per_image, select
+from keras_advdetect.backend.types import Tensor
+from keras_advdetect.data.input_spec import to_8_bits
 
-Tensor = Any
 AXES = (1, 2, 3)
 L1_STEP_SHARE = 0.02  # of the pixels move in one L1 step
 
@@ -83,10 +83,6 @@ def random_start(origin: Tensor, epsilon: Tensor, norm: float, seed: Tensor) -> 
     noise = tf.random.stateless_normal(tf.shape(origin), seed)
     radius = epsilon * tf.random.stateless_uniform(tf.shape(epsilon), seed + 1)
     return clip(origin + noise * per_image(radius / size(noise, norm)))
-
-
-def to_8_bits(images: Tensor) -> Tensor:
-    return tf.round(images * 255) / 255
 
 
 def to_8_bits_within(images: Tensor, origin: Tensor, epsilon: Tensor, norm: float) -> Tensor:

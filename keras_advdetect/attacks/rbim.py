@@ -4,10 +4,11 @@ import dataclasses
 
 import tensorflow as tf
 
-from keras_advdetect.attacks.base import Amount, Victim
+from keras_advdetect.attacks.base import Amount
 from keras_advdetect.attacks.gradient import BIM
-from keras_advdetect.attacks.loop import State, Tensor
-from keras_advdetect.classifier import Classifier
+from keras_advdetect.attacks.loop import State
+from keras_advdetect.attacks.victim import Target, Victim
+from keras_advdetect.backend.types import Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +25,8 @@ class RBIM(BIM):
     _: dataclasses.KW_ONLY
     weight: Amount = 1.0
 
-    def check(self, classifier: Classifier) -> None:
-        if classifier.decoder is None:
+    def check(self, target: Target) -> None:
+        if target.classifier.decoder is None:
             raise ValueError("RBIM needs a decoder: pass a guard, or a model with `reconstruct(images, classes)`.")
 
     def perturb(self, victim: Victim, state: State, seed: Tensor) -> Tensor:

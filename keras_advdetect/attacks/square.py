@@ -6,9 +6,11 @@ import math
 import tensorflow as tf
 
 from keras_advdetect.attacks import norms
-from keras_advdetect.attacks.base import Amount, Victim
+from keras_advdetect.attacks.base import Amount
 from keras_advdetect.attacks.budgeted import SAFETY, BudgetedAttack
-from keras_advdetect.attacks.loop import State, Tensor, iterate, per_image, select
+from keras_advdetect.attacks.loop import State, iterate, per_image, select
+from keras_advdetect.attacks.victim import Victim
+from keras_advdetect.backend.types import Tensor
 
 # The shares of the run at which the square's area is halved.
 HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)

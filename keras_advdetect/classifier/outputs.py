@@ -1,14 +1,11 @@
 """Finds a model's logits, whatever it ends in."""
 
-from typing import Any
-
 import keras
 import numpy as np
 from keras import KerasTensor, activations, layers, ops
 
-from keras_advdetect import graph
-
-Tensor = Any
+from keras_advdetect.backend import graph
+from keras_advdetect.backend.types import Tensor
 
 _SQUASHERS = (activations.softmax, activations.log_softmax, activations.sigmoid)
 _SQUASHING_OPS = ("Softmax", "LogSoftmax", "Sigmoid")

@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 from keras import KerasTensor
 
-from keras_advdetect import frozen, graph
-from keras_advdetect.classifier.snapshot import Snapshot
+from keras_advdetect.backend import frozen, graph
+from keras_advdetect.backend.part import Part
+from keras_advdetect.classifier.copying import Copier
 
 
 def structure(model: keras.Model) -> Any:
@@ -64,13 +65,13 @@ def reproduces(images: KerasTensor, output: KerasTensor, probes: np.ndarray, exp
     )
 
 
-def decoder_of(model: Any, snapshot: Snapshot, images: KerasTensor) -> tuple[KerasTensor | None, keras.Model | None]:
+def decoder_of(model: Any, copier: Copier, images: KerasTensor) -> tuple[KerasTensor | None, keras.Model | None]:
     """The features that the model's `reconstruct` reads, and the rest of it as a model."""
     if not callable(getattr(model, "reconstruct", None)):
         return None, None
     classes = keras.Input((), dtype="int32", name="decoder_classes")
     try:
-        redrawn = snapshot.through(model.reconstruct, images, classes)
+        redrawn = copier.through(model.reconstruct, images, classes)
     except Exception as error:
         raise ValueError(
             "The model's `reconstruct(images, classes)` must use Keras layers and `keras.ops` alone."
@@ -84,6 +85,6 @@ def decoder_of(model: Any, snapshot: Snapshot, images: KerasTensor) -> tuple[Ker
     code = next(iter(read.values())) if len(read) == 1 else keras.ops.copy(images)
     inputs = [keras.Input(code.shape[1:], name="decoder_code"), classes]
     start = [code if len(read) == 1 else images, classes]
-    decoder = keras.Model(inputs, frozen.live(start, redrawn)(inputs), name="decoder")
+    decoder = Part(inputs, frozen.live(start, redrawn)(inputs), name="decoder")
     decoder.trainable = False
     return code, decoder

@@ -1,154 +1,71 @@
-"""Copies a model of any kind into one flat float32 graph that shares nothing with it."""
+"""What is kept of a user's model."""
 
-import collections
-import inspect
-from typing import Any
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import KerasTensor
 
-from keras_advdetect import graph
+from keras_advdetect.backend.part import Part
+from keras_advdetect.classifier import outputs, probing, taps
+from keras_advdetect.classifier.copying import Copier
+from keras_advdetect.data.input_spec import Bounds, as_bounds
 
-Tensor = Any
 
-COPY = "_copy"
-
-
+@dataclasses.dataclass(frozen=True, eq=False)
 class Snapshot:
-    """A `graph.replay` step that calls a copy of each layer, and opens the models and blocks that it meets."""
+    """A flat, float32 copy of a classifier, which shares nothing with the original.
 
-    def __init__(self, trace: bool) -> None:
-        self.trace = trace  # whether to open layers that have a `call` of their own
-        self.named: dict[str, list[KerasTensor]] = collections.defaultdict(list)
-        self.weight_pairs: list[tuple[keras.Variable, keras.Variable]] = []  # (original, copy)
-        self.baked = False  # whether some weight became a constant, and so is not among the pairs
-        # Both tables hold the objects whose ids are their keys, or Python could give an id to another.
-        self._copies: dict[int, tuple[Any, Any]] = {}
-        self._results: dict[tuple[int, int], tuple[Any, Any]] = {}
-        self._names: collections.Counter[str] = collections.Counter()
-        self._path: list[str] = []
+    Attributes:
+        network: Maps images to `{"logits": ..., "taps": [...]}`, and `"code"` if there is a decoder.
+        decoder: Maps `[code, classes]` to images, or is None.
+        dtype: The type of the original's input.
+        bounds: The pixel range, if it is known.
+        layer_outputs: The tensors that can be tapped, by the name of the original's layer.
+        activation: What turns the logits into the original's probabilities.
+    """
 
-    def __call__(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
-        # A decoder reads the same features as the class scores: give it the same tensors.
-        key = (id(operation), id(args[0]))
-        reusable = len(keras.tree.flatten(args)) == 1 and not any(map(_symbolic, keras.tree.flatten(kwargs)))
-        if reusable and key in self._results:
-            return self._results[key][0]
-        # Augmentation layers take it that they are training unless they are told otherwise.
-        if "training" in kwargs or "training" in inspect.signature(operation.call).parameters:
-            kwargs["training"] = False
-        self._path.append(operation.name)
-        try:
-            result = self._open(operation, args, kwargs)
-        finally:
-            path, self._path = self._path, self._path[:-1]
-        if result is None:
-            result = self._call_copy(operation, args, kwargs)
-        if reusable:
-            self._results[key] = result, (operation, args)
-        if _symbolic(result):
-            for start in range(len(path)):
-                self.named["/".join(path[start:])].append(result)
-        return result
+    network: keras.Model
+    decoder: keras.Model | None
+    dtype: str
+    bounds: Bounds | None
+    layer_outputs: Mapping[str, list[KerasTensor]]
+    activation: Literal["softmax", "sigmoid"] = "softmax"
 
-    def through(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        """Copy what `function` does to symbolic tensors."""
-        fresh = keras.tree.map_structure(
-            lambda x: keras.Input(batch_shape=x.shape, dtype=x.dtype) if _symbolic(x) else x, (args, kwargs)
+    def with_taps(self, names: Sequence[str]) -> "Snapshot":
+        tensors = taps.named([names] if isinstance(names, str) else names, self.layer_outputs)
+        ends = self.network.output
+        return dataclasses.replace(
+            self, network=_network(self.network.input, ends["logits"], tensors, ends.get("code"))
         )
-        inputs, values = ([x for x in keras.tree.flatten(side) if _symbolic(x)] for side in (fresh, (args, kwargs)))
-        return graph.replay(inputs, function(*fresh[0], **fresh[1]), values, self)
-
-    def _open(self, operation: Any, args: Any, kwargs: Any) -> Any:
-        if ends := graph.ends(operation):
-            return graph.replay(*ends, args[0], self)
-        composite = isinstance(operation, keras.Layer) and len(graph.sublayers(operation)) > 1
-        if not (self.trace and composite and not type(operation).__module__.startswith("keras.src.layers")):
-            return None
-        try:
-            result = self.through(operation.call, *args, **kwargs)
-        except Exception:  # a `call` may do anything, and what cannot be traced is kept whole
-            return None
-        self.baked |= len(operation.weights) > sum(len(layer.weights) for layer in operation._layers)
-        return result
-
-    def _call_copy(self, operation: Any, args: Any, kwargs: Any) -> Any:
-        args, kwargs = keras.tree.map_structure(_constant, (args, kwargs))
-        if id(operation) in self._copies:
-            return self._copies[id(operation)][0](*args, **kwargs)
-        self._names[operation.name] += 1
-        # A loaded model's layers have names that Keras will hand out again, to the layers added beside them.
-        name = f"{operation.name}{COPY}{self._names[operation.name]}"
-        try:
-            copy = rebuild(operation, name)
-            result = copy(*args, **kwargs)
-            pairs = list(zip(getattr(operation, "weights", ()), getattr(copy, "weights", ()), strict=True))
-            for original, weight in pairs:
-                weight.assign(keras.ops.cast(original.value, weight.dtype))
-        except Exception:  # as is a layer that its own config cannot rebuild
-            copy = Borrowed(operation, name=name)
-            result = copy(*args, **kwargs)
-            pairs = list(zip(operation.weights, copy.weights, strict=True))
-        self._copies[id(operation)] = copy, operation
-        self.weight_pairs += pairs
-        return result
 
 
-def rebuild(operation: Any, name: str | None = None) -> Any:
-    """A float32 layer like `operation`, with fresh weights."""
-    if type(operation) is keras.layers.Lambda:
-        return keras.layers.Lambda(operation.function, operation._output_shape, None, operation.arguments, name=name)
-    copy = type(operation).from_config(operation.get_config())
-    copy.name = name or copy.name
-    if isinstance(copy, keras.Layer):
-        for layer in graph.sublayers(copy):
-            layer.dtype_policy = "float32"
-    return copy
+def take_snapshot(model: Any) -> tuple[Snapshot, Copier]:
+    """Copy `model`. The copier tells which of its weights became which of the copy's."""
+    shape, dtype = probing.input_of(model)
+    # Blank, faint and bright images: only probabilities stay within [0, 1] on all of them.
+    probes = np.random.default_rng(0).random((3, *(side or 64 for side in shape)), np.float32)
+    probes = (probes.T * np.array([0, 1, 255])).T.astype(dtype if dtype == "uint8" else "float32")
+    expected = probing.only_output(
+        model(keras.tree.pack_sequence_as(probing.structure(model), [tf.constant(probes)]), training=False)
+    )
+    probes = probes.astype(np.float32)
+    for trace in (True, False):  # a `call` can branch on what a symbolic tensor hides, so check the traced copy
+        copier, images = Copier(trace), keras.Input(shape, dtype="float32", name="network_images")
+        (output,) = keras.tree.flatten(copier(model, keras.tree.pack_sequence_as(probing.structure(model), [images])))
+        if not trace or probing.reproduces(images, output, probes, expected):
+            break
+    code, decoder = probing.decoder_of(model, copier, images)
+    logits = outputs.logits_of(images, output, probes)
+    network = _network(images, logits, taps.find(images, logits), code)
+    return Snapshot(network, decoder, dtype, as_bounds((0, 255)) if dtype == "uint8" else None, copier.named), copier
 
 
-class Borrowed(keras.Layer):
-    """Runs a layer that cannot be copied, on copies of its weights."""
-
-    def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
-        super().__init__(dtype="float32", **kwargs)
-        self.kind = type(layer)
-        copies = [self.add_weight(w.shape, keras.initializers.Constant(w.numpy()), w.dtype) for w in layer.weights]
-        originals = layer.weights
-
-        def run(*args: Any, **kwargs: Any) -> Any:  # in a closure, Keras does not take the layer for ours
-            with keras.StatelessScope(
-                [(w, keras.ops.convert_to_tensor(c)) for w, c in zip(originals, copies, strict=True)]
-            ):
-                return layer(*args, **kwargs)
-
-        self._run = run
-        self.built = True
-
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(*args, **kwargs)
-
-
-def unloadable(model: keras.Model) -> list[str]:
-    """What keeps `model` from loading in safe mode in another process, and the cure for each."""
-    problems = set()
-    for layer in graph.sublayers(model):
-        if isinstance(layer, Borrowed):
-            problems.add(f"{layer.kind.__name__} needs a `get_config` that rebuilds it")
-        parts: list[Any] = [type(layer), getattr(layer, "function", None), getattr(layer, "activation", None)]
-        for part in filter(lambda part: inspect.isclass(part) or inspect.isfunction(part), parts):
-            if part.__name__ == "<lambda>":
-                name = layer.name.partition(COPY)[0]
-                problems.add(f"layer {name} holds a Python lambda: replace it with a registered function")
-            elif part.__module__.split(".")[0] != "keras" and ">" not in keras.saving.get_registered_name(part):
-                culprit = layer.kind if part is Borrowed else part
-                problems.add(f"{culprit.__name__} needs `@keras.saving.register_keras_serializable()`")
-    return sorted(problems)
-
-
-def _symbolic(x: Any) -> bool:
-    return isinstance(x, KerasTensor)
-
-
-def _constant(x: Any) -> Any:
-    return keras.ops.convert_to_tensor(np.array(x.numpy())) if isinstance(x, keras.Variable) else x
+def _network(images: KerasTensor, logits: KerasTensor, tensors: list[KerasTensor], code: KerasTensor | None) -> Part:
+    ends = {"logits": logits, "taps": tensors or None, "code": code}
+    network = Part(images, {key: value for key, value in ends.items() if value is not None}, name="classifier")
+    network.trainable = False
+    return network

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from keras import KerasTensor
 
-from keras_advdetect import graph
+from keras_advdetect.backend import graph
 
 COUNT = 4
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import keras_advdetect as kad
 from keras_advdetect import digits
-from keras_advdetect.cli.commands import Result
+from keras_advdetect.cli.common import Result
+from keras_advdetect.cli.options import NewCommand
 from keras_advdetect.metrics import Rate
 from keras_advdetect.progress import progress
 
@@ -16,6 +17,11 @@ ATTACKS = {
     "Carlini-Wagner": kad.attacks.CarliniWagner(),
     "PGD on the guard itself": kad.attacks.WeightedPGD(0.2),
 }
+
+
+def register(command: NewCommand) -> None:
+    add = command(demo, "--output demo")
+    add("--output", "-o", type=Path, help="a folder in which to keep the guard and its export")
 
 
 def demo(args: Namespace) -> Result:

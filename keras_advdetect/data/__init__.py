@@ -1,7 +1,21 @@
 """The forms that a data set can take. Everything above this package sees batches of images and integer labels."""
 
+from keras_advdetect.data.image_set import ImageSet
+from keras_advdetect.data.input_spec import InputSpec
 from keras_advdetect.data.labels import as_labels
 from keras_advdetect.data.sampling import Sample, fingerprints, once, sample
 from keras_advdetect.data.sources import Folder, Records, Source, open_source
 
-__all__ = ["Folder", "Records", "Sample", "Source", "as_labels", "fingerprints", "once", "open_source", "sample"]
+__all__ = [
+    "Folder",
+    "ImageSet",
+    "InputSpec",
+    "Records",
+    "Sample",
+    "Source",
+    "as_labels",
+    "fingerprints",
+    "once",
+    "open_source",
+    "sample",
+]

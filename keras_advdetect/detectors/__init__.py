@@ -1,6 +1,6 @@
 """Detectors, one method a file. Pass a list of them as `fit_detectors(..., detectors=[...])`."""
 
-from keras_advdetect.detectors.base import Detector, Seen, Training
+from keras_advdetect.detectors.base import Activations, Detector, TrainingSet
 from keras_advdetect.detectors.light_observers import LightObservers
 from keras_advdetect.detectors.margin import Margin
 from keras_advdetect.detectors.observers import Observers
@@ -18,6 +18,6 @@ __all__ = [
     "Reconstruction",
     "RobustHead",
     "SecondView",
-    "Seen",
-    "Training",
+    "Activations",
+    "TrainingSet",
 ]

@@ -2,18 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from keras import KerasTensor
 
-from keras_advdetect.classifier import Classifier
-from keras_advdetect.detectors import learning
-from keras_advdetect.pixels import Pixels
-from keras_advdetect.progress import Verbose
+from keras_advdetect.components import optimization
+from keras_advdetect.components.training_set import TrainingSet
 
 
-class Second(NamedTuple):
+class ViewActivations(NamedTuple):
     """What the classifier made of the second view, and the `(N, F)` notes that came with that view."""
 
     logits: KerasTensor
@@ -22,7 +20,7 @@ class Second(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Seen:
+class Activations:
     """What the guard knows of a batch, as symbolic tensors to use with Keras layers and `keras.ops`.
 
     Attributes:
@@ -37,44 +35,11 @@ class Seen:
     taps: list[KerasTensor]
     classes: KerasTensor
     distance: KerasTensor
-    second: Second | None = None
+    second: ViewActivations | None = None
 
 
-Score = Callable[[Seen], KerasTensor]
+Score = Callable[[Activations], KerasTensor]
 View = Callable[[KerasTensor], tuple[KerasTensor, KerasTensor]]  # from images to other images, and notes on them
-
-
-@dataclasses.dataclass
-class Training:
-    """The images to learn from. Each row is one of the `originals` plus a change, which may be none.
-
-    The originals come first, then the ordinary changes, then the attacks.
-
-    Attributes:
-        originals: Clean images in [0, 1].
-        labels: Their classes.
-        sources: Each row's original.
-        attacked: Whether each row's change is an attack, rather than none or an ordinary one.
-        fooled: Whether it is an attack that worked. Known by the time of `Detector.fit`.
-        budget: An L∞ budget at which the classifier is all but always fooled.
-        shared: Parts that several detectors use, so that each is fitted once.
-    """
-
-    classifier: Classifier
-    pixels: Pixels
-    originals: np.ndarray
-    labels: np.ndarray
-    sources: np.ndarray
-    changes: np.ndarray
-    attacked: np.ndarray
-    fooled: np.ndarray
-    budget: float
-    rng: np.random.Generator
-    verbose: Verbose = False
-    shared: dict[Any, Any] = dataclasses.field(default_factory=dict)
-
-    def images(self, rows: np.ndarray | slice) -> np.ndarray:
-        return np.clip(self.originals[self.sources[rows]] + self.changes[rows], 0, 1)
 
 
 class Detector:
@@ -87,18 +52,18 @@ class Detector:
     # Whether it must raise the flag with no help, because it is meant for an attacker who silences all the others.
     stands_alone: ClassVar[bool] = False
 
-    def view(self, training: Training) -> View | None:
+    def view(self, training: TrainingSet) -> View | None:
         """A changed copy of the images for the classifier to see too. One detector of a guard may ask for it."""
         return None
 
-    def features(self, seen: Seen) -> KerasTensor | None:
+    def features(self, seen: Activations) -> KerasTensor | None:
         """`(N, F)` values with no weights to learn. All detectors' features come from one pass over the rows."""
         return None
 
-    def fit(self, training: Training, features: np.ndarray) -> Score:
+    def fit(self, training: TrainingSet, features: np.ndarray) -> Score:
         """Return the function that gives `(N,)` differentiable scores, higher for more suspicious images."""
         used = training.fooled | ~training.attacked
-        head = learning.small_network(features[used], training.fooled[used], training.rng)
+        head = optimization.small_network(features[used], training.fooled[used], training.rng)
         return lambda seen: head(self.features(seen))
 
     def own_threshold(self, clean_scores: np.ndarray) -> float:

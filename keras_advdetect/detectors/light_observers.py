@@ -1,14 +1,11 @@
 """Observers (Sivamani, Sahay and El Gamal, 2020) that read a summary of each tap, at a hundredth of the cost."""
 
-from typing import Any
-
 import keras
 from keras import KerasTensor, ops
 
-from keras_advdetect.detectors.base import Detector, Seen
+from keras_advdetect.backend.types import Tensor
+from keras_advdetect.detectors.base import Activations, Detector
 from keras_advdetect.detectors.margin import Leads
-
-Tensor = Any
 
 
 class LightObservers(Detector):
@@ -16,7 +13,7 @@ class LightObservers(Detector):
 
     name = "observers"
 
-    def features(self, seen: Seen) -> KerasTensor:
+    def features(self, seen: Activations) -> KerasTensor:
         return ops.concatenate([*(ChannelSummary()(tap) for tap in seen.taps), Leads()(seen.logits)], 1)
 
 

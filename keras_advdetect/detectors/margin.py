@@ -1,14 +1,11 @@
 """The classifier's own doubt."""
 
-from typing import Any
-
 import keras
 import numpy as np
 from keras import ops
 
-from keras_advdetect.detectors.base import Detector, Score, Training
-
-Tensor = Any
+from keras_advdetect.backend.types import Tensor
+from keras_advdetect.detectors.base import Detector, Score, TrainingSet
 
 
 class Margin(Detector):
@@ -17,7 +14,7 @@ class Margin(Detector):
     name = "margin"
     needs_attacks = False
 
-    def fit(self, training: Training, features: np.ndarray) -> Score:
+    def fit(self, training: TrainingSet, features: np.ndarray) -> Score:
         return lambda seen: -ops.take(Leads()(seen.logits), 0, axis=1)
 
 

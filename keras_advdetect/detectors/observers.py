@@ -10,10 +10,11 @@ import numpy as np
 import tensorflow as tf
 from keras import KerasTensor, layers, ops
 
-from keras_advdetect import convolution, frozen, graph
-from keras_advdetect.classifier.snapshot import rebuild
-from keras_advdetect.detectors.base import Detector, Score, Seen, Training
-from keras_advdetect.detectors.learning import Dice, Tensor, initializer, logistic_loss, minimize
+from keras_advdetect.backend import convolution, frozen, graph
+from keras_advdetect.backend.types import Tensor
+from keras_advdetect.classifier.copying import rebuild
+from keras_advdetect.components.optimization import StatelessRandom, initializer, logistic_loss, minimize
+from keras_advdetect.detectors.base import Activations, Detector, Score, TrainingSet
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Observers(Detector):
 
     name = "observer_vote"
 
-    def fit(self, training: Training, features: np.ndarray) -> Score:
+    def fit(self, training: TrainingSet, features: np.ndarray) -> Score:
         network = training.classifier.network
         taps = network.output.get("taps", [])
         members = list(self.members or range(1, len(taps) + 1))
@@ -51,7 +52,7 @@ class Observers(Detector):
         ]
         self._train(observers, frozen.freeze(network.input, watched), training)
 
-        def vote(seen: Seen) -> KerasTensor:
+        def vote(seen: Activations) -> KerasTensor:
             logits = [each(seen.taps[member - 1]) for member, each in zip(members, observers, strict=True)]
             return ops.min(ops.top_k(ops.stack(logits, 1), quorum)[0], 1)
 
@@ -60,15 +61,15 @@ class Observers(Detector):
     def own_threshold(self, clean_scores: np.ndarray) -> float:
         return 0.0
 
-    def _train(self, observers: list[keras.Model], taps_of: Any, training: Training) -> None:
+    def _train(self, observers: list[keras.Model], taps_of: Any, training: TrainingSet) -> None:
         originals, sources, changes = map(tf.constant, (training.originals, training.sources, training.changes))
         sides = [tf.constant(np.flatnonzero(side)) for side in (~training.attacked, training.attacked)]
         half = self.batch_size // 2
 
-        def loss(dice: Dice) -> Tensor:
-            rows = tf.concat([tf.gather(side, dice.below(len(side), [half])) for side in sides], 0)
+        def loss(random: StatelessRandom) -> Tensor:
+            rows = tf.concat([tf.gather(side, random.below(len(side), [half])) for side in sides], 0)
             images = tf.gather(originals, tf.gather(sources, rows)) + tf.cast(tf.gather(changes, rows), tf.float32)
-            taps, truth = taps_of(training.pixels.from_unit(images)), tf.range(2 * half) >= half
+            taps, truth = taps_of(training.spec.from_unit(images)), tf.range(2 * half) >= half
             # The observers share no weight, so one pass of the classifier trains each on its own.
             losses = [
                 logistic_loss(graph.replay(each.input, each.output, tap, _in_training), truth)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from keras_advdetect.detectors.base import Detector, Score, Training
-from keras_advdetect.detectors.denoiser import Denoiser
+from keras_advdetect.components.denoiser import Denoiser
+from keras_advdetect.detectors.base import Detector, Score, TrainingSet
 
 
 class PixelHead(Detector):
@@ -12,6 +12,6 @@ class PixelHead(Detector):
     name = "pixels"
     least_weight = 0.5
 
-    def fit(self, training: Training, features: np.ndarray) -> Score:
+    def fit(self, training: TrainingSet, features: np.ndarray) -> Score:
         denoiser = Denoiser.of(training)
         return lambda seen: denoiser(seen.images)[1]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keras_advdetect.detectors.base import Detector, Score, Training
+from keras_advdetect.detectors.base import Detector, Score, TrainingSet
 
 
 class Reconstruction(Detector):
@@ -15,7 +15,7 @@ class Reconstruction(Detector):
     name = "reconstruction"
     needs_attacks = False
 
-    def fit(self, training: Training, features: np.ndarray) -> Score:
+    def fit(self, training: TrainingSet, features: np.ndarray) -> Score:
         return lambda seen: seen.distance
 
     def own_threshold(self, clean_scores: np.ndarray) -> float:

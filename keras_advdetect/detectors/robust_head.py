@@ -12,9 +12,10 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
-from keras_advdetect import changes
-from keras_advdetect.detectors.base import Detector, Score, Seen, Training
-from keras_advdetect.detectors.learning import Dice, Tensor, initializer, minimize
+from keras_advdetect.backend.types import Tensor
+from keras_advdetect.components.optimization import StatelessRandom, initializer, minimize
+from keras_advdetect.data import corruptions
+from keras_advdetect.detectors.base import Activations, Detector, Score, TrainingSet
 
 BATCH_SIZE = 64
 MAX_SIDE = 32  # larger images are averaged down, which no attack within the budget can get around
@@ -40,37 +41,40 @@ class RobustHead(Detector):
     needs_attacks = False
     stands_alone = True
 
-    def fit(self, training: Training, features: np.ndarray) -> Score:
-        shrink = layers.AveragePooling2D(math.ceil(max(training.pixels.shape[:2]) / MAX_SIDE), padding="same")
+    def fit(self, training: TrainingSet, features: np.ndarray) -> Score:
+        shrink = layers.AveragePooling2D(math.ceil(max(training.spec.shape[:2]) / MAX_SIDE), padding="same")
         originals, classes = np.asarray(shrink(training.originals)), training.classifier.num_classes
-        changed = [changes.everyday(changes.warped(originals, training.rng), training.rng) for _ in range(WARPS // 4)]
-        warps = [changes.warped(originals, training.rng) for _ in range(WARPS)]
+        changed = [
+            corruptions.random_corruptions(corruptions.warped(originals, training.rng), training.rng)
+            for _ in range(WARPS // 4)
+        ]
+        warps = [corruptions.warped(originals, training.rng) for _ in range(WARPS)]
         epsilon = self.epsilon or training.budget
         network = _network(originals.shape[1:], classes, min(epsilon, 0.3), training.rng)
         self._train(network, np.concatenate([originals, originals, *changed, *warps]), 1.1 * epsilon, training)
 
-        def doubt(seen: Seen) -> Tensor:
+        def doubt(seen: Activations) -> Tensor:
             logits, given = network(shrink(seen.images)), ops.one_hot(seen.classes, classes)
             return ops.logsumexp(logits - 1e4 * given, 1) - ops.sum(logits * given, 1)
 
         return doubt
 
-    def _train(self, network: keras.Model, pool: np.ndarray, epsilon: float, training: Training) -> None:
+    def _train(self, network: keras.Model, pool: np.ndarray, epsilon: float, training: TrainingSet) -> None:
         images, labels, classes = tf.constant(pool), tf.constant(training.labels), network.output_shape[1]
         steps = int(np.clip(self.epochs * len(labels) / BATCH_SIZE, 20, MAX_STEPS))
 
-        def loss(dice: Dice) -> Tensor:
-            rows = dice.below(len(pool), [BATCH_SIZE])
+        def loss(random: StatelessRandom) -> Tensor:
+            rows = random.below(len(pool), [BATCH_SIZE])
             clean, own = tf.gather(images, rows), tf.one_hot(tf.gather(labels, rows % len(labels)), classes)
 
             def error(batch: Tensor) -> Tensor:
                 return tf.nn.softmax_cross_entropy_with_logits(own, network(batch))
 
             # The budget grows at first: a network that starts at the full one learns nothing.
-            radius = epsilon * tf.minimum(tf.cast(dice.step, tf.float32) / (0.1 * steps), 1)
+            radius = epsilon * tf.minimum(tf.cast(random.step, tf.float32) / (0.1 * steps), 1)
             low, high = tf.maximum(clean - radius, 0), tf.minimum(clean + radius, 1)
             # Few start far out, or it would learn to spot the start's noise, which an attacker can leave out.
-            attacked = clean + radius * dice.uniform(clean.shape, -1, 1) * dice.uniform((BATCH_SIZE, 1, 1, 1)) ** 3
+            attacked = clean + radius * random.uniform(clean.shape, -1, 1) * random.uniform((BATCH_SIZE, 1, 1, 1)) ** 3
             attacked = tf.clip_by_value(attacked, low, high)
             for length in (0.6, 0.5, 0.3, 0.2):
                 (gradient,) = tf.gradients(error(attacked), attacked)

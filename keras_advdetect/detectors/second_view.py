@@ -11,13 +11,12 @@ import numpy as np
 from keras import KerasTensor, ops
 
 from keras_advdetect import metrics
-from keras_advdetect.classifier import batched, handful, in_handfuls
-from keras_advdetect.detectors.base import Detector, Seen, Training, View
-from keras_advdetect.detectors.denoiser import Denoiser
+from keras_advdetect.backend.batching import batched, chunk_size, in_chunks
+from keras_advdetect.backend.types import Tensor
+from keras_advdetect.components.denoiser import Denoiser
+from keras_advdetect.detectors.base import Activations, Detector, TrainingSet, View
 from keras_advdetect.detectors.margin import Leads
 from keras_advdetect.progress import progress
-
-Tensor = Any
 
 CLEARLY_BETTER = 0.6  # a move blurs that signal, and an attacker can plan for it, so it must cut the misses to this
 
@@ -28,29 +27,29 @@ class SecondView(Detector):
     name = "second_view"
     least_weight = 0.7
 
-    def view(self, training: Training) -> View:
+    def view(self, training: TrainingSet) -> View:
         def cleaned(images: KerasTensor) -> tuple[KerasTensor, KerasTensor]:
             return StepBack(training.budget / 5)(images, Denoiser.of(training)(images)[0])
 
         move = _best_move(training, cleaned)
         return lambda images: (move((both := cleaned(images))[0]), both[1])
 
-    def features(self, seen: Seen) -> KerasTensor:
+    def features(self, seen: Activations) -> KerasTensor:
         assert seen.second is not None
         taps = [TapChange()(*pair) for pair in zip(seen.taps, seen.second.taps, strict=True)]
         change = LogitChange()(seen.logits, seen.second.logits)
         return ops.concatenate([Leads()(seen.logits), change, *taps, seen.second.notes], 1)
 
 
-def _best_move(training: Training, cleaned: View) -> "Move":
+def _best_move(training: TrainingSet, cleaned: View) -> "Move":
     """Try each move on a few hundred rows, with a linear model in the network's place."""
-    classifier, pixels, images = training.classifier, training.pixels, keras.Input(training.pixels.unit_shape)
-    count = max(2 * handful(pixels.shape), 64)
+    classifier, spec, images = training.classifier, training.spec, keras.Input(training.spec.unit_shape)
+    count = max(2 * chunk_size(spec.shape), 64)
     sides = [training.rng.permutation(np.flatnonzero(training.attacked == side))[:count] for side in (False, True)]
     rows = np.concatenate(sides)
 
     def logits(unit: np.ndarray, move: Move) -> np.ndarray:
-        return np.concatenate([classifier.predict(pixels.from_unit(move(part))) for part in in_handfuls(unit)])
+        return np.concatenate([classifier.predict(spec.from_unit(move(part))) for part in in_chunks(unit)])
 
     first = logits(training.images(rows), Move())
     used = ~training.attacked[rows] | (first.argmax(1) != training.labels[training.sources[rows]])

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_advdetect import attacks as a
 from keras_advdetect.evaluation.threats import QUERIES
-from keras_advdetect.evaluation.trials import FLOOR, Bench, Budget
+from keras_advdetect.evaluation.trials import FLOOR, Budget, Runner
 from keras_advdetect.metrics import Rate
 
 BEST_ROBUST_ERROR = 0.037  # of the best robust MNIST classifier in AutoAttack's list, the easiest case known
@@ -20,9 +20,9 @@ class Check(NamedTuple):
     found: str
 
 
-def larger_budgets_do_no_worse(bench: Bench) -> list[Check]:
+def larger_budgets_do_no_worse(runner: Runner) -> list[Check]:
     ladder = sorted(
-        (trial for trial in bench.trials if trial.threat == "classifier" and trial.budget),
+        (trial for trial in runner.trials if trial.threat == "classifier" and trial.budget),
         key=lambda trial: (trial.family, trial.budget),
     )
     pairs = [
@@ -35,26 +35,28 @@ def larger_budgets_do_no_worse(bench: Bench) -> list[Check]:
     return [Check("A larger budget does no worse", not worse, found)] if pairs else []
 
 
-def on_the_guard(bench: Bench, budget: Budget) -> list[Check]:
+def on_the_guard(runner: Runner, budget: Budget) -> list[Check]:
     """Whatever these attacks get past the guard counts in the worst case too."""
     norm, radius = budget
-    unbounded = _with_no_limit(bench)
+    unbounded = _with_no_limit(runner)
 
-    before, rows = bench.fallen("guard", budget), bench.standing("guard", budget, most=2 * FLOOR)
-    bench.run("guard", a.WeightedPGD(radius, 500, norm=norm), rows, "ten times the steps")
+    before, rows = runner.evaded("guard", budget), runner.remaining("guard", budget, most=2 * FLOOR)
+    runner.run("guard", a.WeightedPGD(radius, 500, norm=norm), rows, "ten times the steps")
     short = next(
         trial
-        for trial in bench.trials
+        for trial in runner.trials
         if trial.family == "WeightedPGD" and (trial.threat, trial.budget) == ("guard", budget)
     )
-    lost = np.sum(np.isin(rows, short.fallen) & ~np.isin(rows, bench.trials[-1].fallen))
-    gained = Rate.of(np.isin(rows[~before[rows]], bench.trials[-1].fallen))
+    lost = np.sum(np.isin(rows, short.evaded) & ~np.isin(rows, runner.trials[-1].evaded))
+    gained = Rate.of(np.isin(rows[~before[rows]], runner.trials[-1].evaded))
 
-    before = bench.fallen("guard", budget)
-    bench.run("guard", a.GuardSquare(radius, 4 * QUERIES, norm=norm), bench.standing("guard", budget, most=2 * FLOOR))
-    searched = bench.trials[-1]
-    blind = np.sum(~before[searched.fallen])
-    through = Rate.of(bench.fallen("guard", budget))
+    before = runner.evaded("guard", budget)
+    runner.run(
+        "guard", a.GuardSquare(radius, 4 * QUERIES, norm=norm), runner.remaining("guard", budget, most=2 * FLOOR)
+    )
+    searched = runner.trials[-1]
+    blind = np.sum(~before[searched.evaded])
+    through = Rate.of(runner.evaded("guard", budget))
     return [
         Check(
             "An unbounded attack always succeeds", unbounded.value == 1, f"{unbounded.hits} of {unbounded.total} did"
@@ -72,16 +74,16 @@ def on_the_guard(bench: Bench, budget: Budget) -> list[Check]:
         ),
         Check(
             "The result is no better than robust classifiers get",
-            through.interval[1] >= BEST_ROBUST_ERROR or radius < bench.guard.card.budget / 2,
+            through.interval[1] >= BEST_ROBUST_ERROR or radius < runner.guard.card.budget / 2,
             f"{through} got through",
         ),
     ]
 
 
-def _with_no_limit(bench: Bench) -> Rate:
+def _with_no_limit(runner: Runner) -> Rate:
     """The budget grows in stages, since steps grow with it, and those of the whole range turn a photo into noise."""
-    waiting = few = bench.everything[:FLOOR]
-    for radius in sorted({min(factor * bench.guard.card.budget, 1.0) for factor in (2, 8, math.inf)}):
-        answers = bench.guard.inspect(bench.attack(a.WeightedPGD(radius, 200), waiting, "as a check"))
-        waiting = waiting[(answers["class_id"] == bench.clean.labels[waiting]) | answers["is_adversarial"]]
+    waiting = few = runner.everything[:FLOOR]
+    for radius in sorted({min(factor * runner.guard.card.budget, 1.0) for factor in (2, 8, math.inf)}):
+        answers = runner.guard.inspect(runner.attack(a.WeightedPGD(radius, 200), waiting, "as a check"))
+        waiting = waiting[(answers["class_id"] == runner.clean.labels[waiting]) | answers["is_adversarial"]]
     return Rate(len(few) - len(waiting), len(few))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_advdetect import calibration, metrics
-from keras_advdetect.evaluation.trials import Bench, Budget, Trial, show_budget
+from keras_advdetect.evaluation.trials import Budget, Runner, Trial, show_budget
 from keras_advdetect.metrics import Rate
 
 THREATS = {
@@ -39,8 +39,8 @@ def clean_figures(labels: np.ndarray, outputs: dict[str, np.ndarray], names: Seq
     }
 
 
-def attack_figures(bench: Bench, trial: Trial, clean: dict[str, np.ndarray]) -> dict[str, Any]:
-    fooled, card = trial.fooled(), bench.guard.card
+def attack_figures(runner: Runner, trial: Trial, clean: dict[str, np.ndarray]) -> dict[str, Any]:
+    fooled, card = trial.fooled(), runner.guard.card
     scores, parts = trial.outputs["score"][fooled], trial.outputs["detector_scores"][fooled]
     figures = {
         "threat_model": trial.threat,
@@ -63,14 +63,14 @@ def attack_figures(bench: Bench, trial: Trial, clean: dict[str, np.ndarray]) -> 
     return {**figures, "detector_shares": dict(zip(card.detectors, shares.tolist(), strict=True))}
 
 
-def worst_cases(bench: Bench, budgets: Sequence[Budget]) -> dict[str, Any]:
+def worst_cases(runner: Runner, budgets: Sequence[Budget]) -> dict[str, Any]:
     """Undetected success, taking the worst attack for each image. An attacker has the weaker ones' attacks too."""
 
     def worst(threat: str, within: Budget | None = None) -> dict[str, Any]:
         weaker: list[Any] = list(THREATS)[: list(THREATS).index(threat) + 1]
-        return rate("undetected_success_rate", Rate.of(np.any([bench.fallen(each, within) for each in weaker], 0)))
+        return rate("undetected_success_rate", Rate.of(np.any([runner.evaded(each, within) for each in weaker], 0)))
 
-    tried = {trial.threat for trial in bench.trials}
+    tried = {trial.threat for trial in runner.trials}
     return {
         **worst("guard"),
         "threat_models": {threat: worst(threat) for threat in THREATS if threat in tried},

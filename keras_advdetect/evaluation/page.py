@@ -10,11 +10,11 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from keras_advdetect.classifier import Labelled
+from keras_advdetect.data import ImageSet
+from keras_advdetect.data.input_spec import InputSpec
 from keras_advdetect.evaluation import text
 from keras_advdetect.evaluation.figures import THREATS
-from keras_advdetect.evaluation.trials import Bench, Trial
-from keras_advdetect.pixels import Pixels
+from keras_advdetect.evaluation.trials import Runner, Trial
 
 PER_KIND = 6
 
@@ -27,28 +27,28 @@ class Exhibit(NamedTuple):
     pictures: dict[str, str]  # data URLs, by what they show
 
 
-def gallery(bench: Bench, clean: Labelled, outputs: dict[str, np.ndarray]) -> dict[str, list[Exhibit]]:
+def gallery(runner: Runner, clean: ImageSet, outputs: dict[str, np.ndarray]) -> dict[str, list[Exhibit]]:
     """A few images that were caught, missed and falsely flagged."""
-    guard, pixels, names = bench.guard, clean.pixels, bench.guard.card.class_names
+    guard, spec, names = runner.guard, clean.spec, runner.guard.card.class_names
 
-    def exhibit(caption: str, image: np.ndarray, source: Labelled, found: dict[str, np.ndarray], row: int) -> Exhibit:
-        answer, change = found["class_id"][row], pixels.to_unit(image[None]) - pixels.to_unit(source.images)
+    def exhibit(caption: str, image: np.ndarray, source: ImageSet, found: dict[str, np.ndarray], row: int) -> Exhibit:
+        answer, change = found["class_id"][row], spec.to_unit(image[None]) - spec.to_unit(source.images)
         shown = {
             "image": image[None],
             "reconstruction": np.reshape(guard.reconstruct(image[None], answer[None]), image[None].shape),
         }
         if reach := np.abs(change).max():
-            shown[f"change ×{0.5 / reach:.0f}"] = pixels.from_unit(0.5 + 0.5 * change / reach)
+            shown[f"change ×{0.5 / reach:.0f}"] = spec.from_unit(0.5 + 0.5 * change / reach)
         truth, said = (str(names[label] if names else label) for label in (source.labels[0], answer))
         return Exhibit(
-            caption, truth, said, float(found["score"][row]), {k: _picture(pixels, v) for k, v in shown.items()}
+            caption, truth, said, float(found["score"][row]), {k: _picture(spec, v) for k, v in shown.items()}
         )
 
     found = {}
     for title, missed in (("Missed", True), ("Caught", False)):
-        cases = [(trial, row) for trial in bench.trials for row in trial.pictures if trial.undetected()[row] == missed]
+        cases = [(trial, row) for trial in runner.trials for row in trial.pictures if trial.undetected()[row] == missed]
         found[title] = [
-            exhibit(trial.name, trial.pictures[row], bench.clean[trial.rows[[row]]], trial.outputs, row)
+            exhibit(trial.name, trial.pictures[row], runner.clean[trial.rows[[row]]], trial.outputs, row)
             for trial, row in cases[:: max(len(cases) // PER_KIND, 1)][:PER_KIND]
         ]
     flagged = np.flatnonzero(outputs["is_adversarial"])[:PER_KIND]
@@ -71,8 +71,8 @@ def render(
     )
 
 
-def _picture(pixels: Pixels, images: np.ndarray) -> str:
-    picture, file = pixels.to_pictures(images)[0], io.BytesIO()
+def _picture(spec: InputSpec, images: np.ndarray) -> str:
+    picture, file = spec.to_pictures(images)[0], io.BytesIO()
     image = Image.fromarray(picture if picture.shape[2] == 3 else picture[..., 0])
     image.thumbnail((128, 128))
     image.save(file, "PNG")

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_advdetect.classifier import Labelled
+from keras_advdetect.data import ImageSet
 from keras_advdetect.evaluation import figures, page, text
 from keras_advdetect.evaluation.checks import Check
-from keras_advdetect.evaluation.trials import Bench, Budget
+from keras_advdetect.evaluation.trials import Budget, Runner
 from keras_advdetect.files import PathLike, replacing
 from keras_advdetect.metrics import Rate
 
@@ -24,26 +24,26 @@ class Report:
 
     def __init__(
         self,
-        bench: Bench,
-        clean: Labelled,
+        runner: Runner,
+        clean: ImageSet,
         outputs: dict[str, np.ndarray],
         ordinary: dict[str, Rate],
         budgets: Sequence[Budget],
         checks: Sequence[Check],
         notes: Sequence[str],
     ) -> None:
-        card = bench.guard.card
+        card = runner.guard.card
         self._figures: dict[str, Any] = {
             "guard": {"detectors": list(card.detectors), "fitted_on": list(card.attacks), "fpr": card.fpr},
             "clean": figures.clean_figures(clean.labels, outputs, card.class_names),
             "ordinary_changes": {name: figures.rate("false_alarm_rate", value) for name, value in ordinary.items()},
-            "attacks": {trial.name: figures.attack_figures(bench, trial, outputs) for trial in bench.trials},
-            "worst_case": figures.worst_cases(bench, budgets),
+            "attacks": {trial.name: figures.attack_figures(runner, trial, outputs) for trial in runner.trials},
+            "worst_case": figures.worst_cases(runner, budgets),
             "checks": [check._asdict() for check in checks],
             "notes": list(notes),
         }
-        self._scores, self._trials = outputs["score"], bench.trials
-        self._gallery = page.gallery(bench, clean, outputs)
+        self._scores, self._trials = outputs["score"], runner.trials
+        self._gallery = page.gallery(runner, clean, outputs)
 
     def to_dict(self) -> dict[str, Any]:
         """Every figure. Beside each rate `x` stand `x_interval` (95%) and `x_n`. A rate of no images is None."""

@@ -8,8 +8,9 @@ import numpy as np
 
 from keras_advdetect import attacks as a
 from keras_advdetect import detectors
-from keras_advdetect.classifier import Labelled, handful
-from keras_advdetect.evaluation.trials import Bench, Budget, show_budget
+from keras_advdetect.backend.batching import chunk_size
+from keras_advdetect.data import ImageSet
+from keras_advdetect.evaluation.trials import Budget, Runner, show_budget
 from keras_advdetect.fitting import Recipe, fit_detectors
 from keras_advdetect.guard import GuardedModel
 from keras_advdetect.progress import progress
@@ -23,10 +24,10 @@ def default_budgets(guard: GuardedModel) -> list[Budget]:
     return [(math.inf, share * guard.card.budget) for share in (0.25, 0.5, 1)]
 
 
-def standard_suite(bench: Bench) -> list[a.Attack]:
+def standard_suite(runner: Runner) -> list[a.Attack]:
     """Attacks that know nothing of the guard, across norms, budgets and confidences."""
-    recipe, epsilon = Recipe.measure(bench.guard.classifier, bench.clean), bench.guard.card.budget
-    budgets, l2 = [radius for _, radius in default_budgets(bench.guard)], 0.33 * epsilon * math.sqrt(recipe.values)
+    recipe, epsilon = Recipe.measure(runner.guard.classifier, runner.clean), runner.guard.card.budget
+    budgets, l2 = [radius for _, radius in default_budgets(runner.guard)], 0.33 * epsilon * math.sqrt(recipe.values)
     return [
         a.FGSM(epsilon),
         *(a.PGD(budget, 10) for budget in budgets),
@@ -41,41 +42,41 @@ def standard_suite(bench: Bench) -> list[a.Attack]:
     ]
 
 
-def knowing_the_classifier(bench: Bench, suite: Sequence[a.Attack]) -> None:
+def knowing_the_classifier(runner: Runner, suite: Sequence[a.Attack]) -> None:
     for attack in suite:
-        bench.run("classifier", attack, bench.everything, "targeted" * attack.targeted)
+        runner.run("classifier", attack, runner.everything, "targeted" * attack.targeted)
 
 
-def querying_the_service(bench: Bench, budget: Budget, spare: Labelled) -> list[str]:
+def querying_the_service(runner: Runner, budget: Budget, spare: ImageSet) -> list[str]:
     """The attacker has the classifier too, and sees the service's answers. Returns notes on what was left out."""
     norm, radius = budget
-    _retry(bench, budget)
+    _retry(runner, budget)
     for note, weights in (("on the flag", {"flag_weight": 1e3}), ("on the error", {"error_weight": 0.2})):
         square = a.GuardSquare(radius, QUERIES, norm=norm, score_weight=0, **weights)  # type: ignore[arg-type]
-        bench.run("service", square, bench.standing("service", most=48), note)
+        runner.run("service", square, runner.remaining("service", most=48), note)
     if len(spare) < MIN_SPARE:
         return [f"No attacker's own guard was fitted: that needs {MIN_SPARE} images beyond those attacked."]
-    with progress("Fitting the attacker's own guard", None, bench.verbose):
-        own = _own_guard(bench, spare)
+    with progress("Fitting the attacker's own guard", None, runner.verbose):
+        own = _own_guard(runner, spare)
     transfer = a.WeightedPGD(
         radius, 40, norm=norm, slack=np.maximum(-np.median(own.inspect(spare[:64].images)["score"]), 0) / 2
     )
-    bench.run("service", transfer, bench.standing("service"), "from own guard", model=own)
+    runner.run("service", transfer, runner.remaining("service"), "from own guard", model=own)
     return []
 
 
-def _retry(bench: Bench, budget: Budget) -> None:
+def _retry(runner: Runner, budget: Budget) -> None:
     """Send one attack at several strengths, and keep the first that passes."""
     norm, radius = budget
-    origin, labels = bench.clean.images, bench.clean.labels
-    result, waiting = origin.copy(), bench.everything
+    origin, labels = runner.clean.images, runner.clean.labels
+    result, waiting = origin.copy(), runner.everything
     for attack in (a.PGD(radius, 10, norm=norm), a.AveragedPGD(radius, 12, norm=norm, mirror=False)):
         change = np.zeros_like(origin)
-        change[waiting] = bench.attack(attack, waiting, "to retry") - origin[waiting]
+        change[waiting] = runner.attack(attack, waiting, "to retry") - origin[waiting]
         for share in (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 1):
             images = origin[waiting] + np.float32(share) * change[waiting]
-            waiting = _submit(bench.guard, images, labels, result, waiting)
-    bench.record(f"Retries {show_budget(budget)}", "Retries", "service", budget, bench.everything, result)
+            waiting = _submit(runner.guard, images, labels, result, waiting)
+    runner.record(f"Retries {show_budget(budget)}", "Retries", "service", budget, runner.everything, result)
 
 
 def _submit(
@@ -88,58 +89,58 @@ def _submit(
     return waiting[~fooled | answers["is_adversarial"]]
 
 
-def _own_guard(bench: Bench, spare: Labelled) -> GuardedModel:
+def _own_guard(runner: Runner, spare: ImageSet) -> GuardedModel:
     """A guard of the same design, on other images and another seed."""
     known = {getattr(detectors, name) for name in detectors.__all__}
-    alike = [kind() for name in bench.guard.card.detectors for kind in known if getattr(kind, "name", None) == name]
+    alike = [kind() for name in runner.guard.card.detectors for kind in known if getattr(kind, "name", None) == name]
     # Hardening would take most of the report's time, so the attacker's own gets a tenth of the training.
     alike = [detectors.RobustHead(epochs=20) if each.stands_alone else each for each in alike]
     return fit_detectors(
-        bench.guard.classifier,
-        spare[: max(3 * handful(spare.pixels.shape), MIN_SPARE)],
+        runner.guard.classifier,
+        spare[: max(3 * chunk_size(spare.spec.shape), MIN_SPARE)],
         detectors=alike or None,
         fpr=0.03,
-        seed=int(bench.rng.integers(2**30)),
+        seed=int(runner.rng.integers(2**30)),
         verbose=False,
     )
 
 
-def with_the_gradients(bench: Bench, budgets: Sequence[Budget], guides: Labelled) -> None:
+def with_the_gradients(runner: Runner, budgets: Sequence[Budget], guides: ImageSet) -> None:
     """Each budget gets the cheap attacks, and the largest of each norm gets all."""
     for budget in sorted(budgets):
         norm, radius = budget
-        bench.run("guard", a.WeightedPGD(radius, norm=norm), bench.standing("guard", budget))
-        bench.run("guard", a.SelectivePGD(radius, norm=norm), bench.standing("guard", budget))
+        runner.run("guard", a.WeightedPGD(radius, norm=norm), runner.remaining("guard", budget))
+        runner.run("guard", a.SelectivePGD(radius, norm=norm), runner.remaining("guard", budget))
         if budget == max(each for each in budgets if each[0] == norm):
-            _everything_else(bench, budget, guides)
+            _everything_else(runner, budget, guides)
 
 
-def _everything_else(bench: Bench, budget: Budget, guides: Labelled) -> None:
+def _everything_else(runner: Runner, budget: Budget, guides: ImageSet) -> None:
     norm, radius = budget
     for weight in (0.1, 10):
         weighted = a.WeightedPGD(radius, norm=norm, weight=weight)
-        bench.run("guard", weighted, bench.standing("guard", budget), f"weight {weight}")
-    bench.run("guard", a.OrthogonalPGD(radius, norm=norm), bench.standing("guard", budget))
-    bench.run("guard", a.RBIM(radius, 30, norm=norm), bench.standing("guard", budget))
+        runner.run("guard", weighted, runner.remaining("guard", budget), f"weight {weight}")
+    runner.run("guard", a.OrthogonalPGD(radius, norm=norm), runner.remaining("guard", budget))
+    runner.run("guard", a.RBIM(radius, 30, norm=norm), runner.remaining("guard", budget))
 
-    rows = bench.standing("guard", budget)
+    rows = runner.remaining("guard", budget)
     # The guide is the other-class image whose own class the attacked image leans to most.
-    leaning = np.where(guides.labels == bench.clean.labels[rows, None], -np.inf, bench.logits[rows][:, guides.labels])
-    bench.run("guard", a.FeatureMatching(radius, norm=norm, guides=guides.images[leaning.argmax(1)]), rows)
+    leaning = np.where(guides.labels == runner.clean.labels[rows, None], -np.inf, runner.logits[rows][:, guides.labels])
+    runner.run("guard", a.FeatureMatching(radius, norm=norm, guides=guides.images[leaning.argmax(1)]), rows)
 
-    _aim_at_each_class(bench, budget)
+    _aim_at_each_class(runner, budget)
 
 
-def _aim_at_each_class(bench: Bench, budget: Budget) -> None:
+def _aim_at_each_class(runner: Runner, budget: Budget) -> None:
     norm, radius = budget
-    rows = bench.standing("guard", budget)
-    result, waiting = bench.clean.images[rows], np.arange(len(rows))
+    rows = runner.remaining("guard", budget)
+    result, waiting = runner.clean.images[rows], np.arange(len(rows))
     # A weight suits one steepness of the score. The selective attack suits any, but is less exact.
     kinds = (
         a.SelectivePGD(radius, norm=norm, targeted=True),
         a.WeightedPGD(radius, norm=norm, weight=3, targeted=True),
     )
-    for aimed, (place, targets) in itertools.product(kinds, enumerate(bench.rivals.T[:TARGETS], 1)):
-        images = bench.attack(aimed, rows[waiting], f"at rival {place}", targets[rows[waiting]])
-        waiting = _submit(bench.guard, images, bench.clean.labels[rows], result, waiting)
-    bench.record(f"PGD {show_budget(budget)} at each class", "Aimed", "guard", budget, rows, result)
+    for aimed, (place, targets) in itertools.product(kinds, enumerate(runner.rivals.T[:TARGETS], 1)):
+        images = runner.attack(aimed, rows[waiting], f"at rival {place}", targets[rows[waiting]])
+        waiting = _submit(runner.guard, images, runner.clean.labels[rows], result, waiting)
+    runner.record(f"PGD {show_budget(budget)} at each class", "Aimed", "guard", budget, rows, result)

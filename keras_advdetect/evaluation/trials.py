@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from keras_advdetect import changes
 from keras_advdetect.attacks import Attack
-from keras_advdetect.classifier import Labelled
+from keras_advdetect.attacks.victim import Target
+from keras_advdetect.data import ImageSet
+from keras_advdetect.data.input_spec import to_8_bits
 from keras_advdetect.guard import GuardedModel
 from keras_advdetect.progress import Verbose, progress
 
@@ -46,17 +47,17 @@ class Trial:
         return self.fooled(rounded) & ~(self.rounded if rounded else self.outputs)["is_adversarial"]
 
     @property
-    def fallen(self) -> np.ndarray:
+    def evaded(self) -> np.ndarray:
         """The images under test that got past the guard, as floats or as pictures."""
         return self.rows[self.undetected() | self.undetected(rounded=True)]
 
 
 @dataclasses.dataclass
-class Bench:
+class Runner:
     """A guard, clean images that its classifier has right, and the trials so far."""
 
     guard: GuardedModel
-    clean: Labelled
+    clean: ImageSet
     logits: np.ndarray
     rng: np.random.Generator
     verbose: Verbose
@@ -78,10 +79,10 @@ class Bench:
             attack = dataclasses.replace(attack, seed=int(self.rng.integers(2**30)))
         if attack.targeted and targets is None:
             targets = self.rivals[rows, self.rng.integers(self.rivals.shape[1], size=len(rows))]
-        images = np.clip(self.clean.images[rows], self.clean.pixels.low, self.clean.pixels.high)
+        images = np.clip(self.clean.images[rows], self.clean.spec.low, self.clean.spec.high)
         labels = self.clean.labels[rows] if targets is None else targets
         with progress(describe(attack, note), len(rows), self.verbose if len(rows) else False) as advance:
-            return attack((model or self.guard).classifier.briefly(), images, labels, on_batch=advance)
+            return attack(Target.of(model or self.guard).with_shared_weights(), images, labels, on_batch=advance)
 
     def run(self, threat: Threat, attack: Attack, rows: np.ndarray, note: str = "", model: Any = None) -> None:
         """Attack some of the images and record the results."""
@@ -92,27 +93,27 @@ class Bench:
         self, name: str, family: str, threat: Threat, budget: Budget | None, rows: np.ndarray, images: np.ndarray
     ) -> None:
         twins = sum(trial.name.partition(" #")[0] == name for trial in self.trials)
-        pixels = self.clean.pixels
+        spec = self.clean.spec
         outputs = self.guard.inspect(images)
-        rounded = self.guard.inspect(pixels.from_unit(changes.to_8_bits(pixels.to_unit(images))))
+        rounded = self.guard.inspect(spec.from_unit(to_8_bits(spec.to_unit(images))))
         name += f" #{twins + 1}" * (twins > 0)
         trial = Trial(name, family, threat, budget, rows, self.clean.labels[rows], outputs, rounded, {})
         for kind in (trial.undetected(), trial.fooled() & ~trial.undetected()):
             trial.pictures |= {int(row): images[row].copy() for row in np.flatnonzero(kind)[len(self.trials) % 3 :][:1]}
         self.trials.append(trial)
 
-    def fallen(self, threat: Threat, within: Budget | None = None) -> np.ndarray:
+    def evaded(self, threat: Threat, within: Budget | None = None) -> np.ndarray:
         """For each image, whether some attack of that threat model, and in that budget, got it past the guard."""
         fell = np.zeros(len(self.clean), bool)
         for trial in self.trials:
             fits = within is None or (trial.budget and trial.budget[0] == within[0] and trial.budget[1] <= within[1])
             if threat == trial.threat and fits:
-                fell[trial.fallen] = True
+                fell[trial.evaded] = True
         return fell
 
-    def standing(self, threat: Threat, within: Budget | None = None, most: int | None = None) -> np.ndarray:
+    def remaining(self, threat: Threat, within: Budget | None = None, most: int | None = None) -> np.ndarray:
         """The rows for a costly attack: those that still stand, and others up to `FLOOR`."""
-        fell = self.fallen(threat, within)
+        fell = self.evaded(threat, within)
         return np.argsort(fell, kind="stable")[: max(np.sum(~fell), FLOOR)][:most]
 
 

@@ -9,8 +9,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_advdetect import changes
-from keras_advdetect.classifier import Classifier, batched
+from keras_advdetect.backend.batching import batched
+from keras_advdetect.classifier import Classifier
+from keras_advdetect.components.decoder import with_decoder
+from keras_advdetect.components.fusion import Evidence
+from keras_advdetect.data import corruptions
 from keras_advdetect.detectors import (
     Detector,
     LightObservers,
@@ -19,11 +22,9 @@ from keras_advdetect.detectors import (
     Reconstruction,
     RobustHead,
     SecondView,
-    Training,
+    TrainingSet,
 )
 from keras_advdetect.detectors.base import View
-from keras_advdetect.detectors.decoder import with_decoder
-from keras_advdetect.detectors.evidence import Evidence
 from keras_advdetect.fitting.examples import Examples
 from keras_advdetect.guard import Card, GuardedModel
 from keras_advdetect.guard.wiring import Verdict, look
@@ -62,12 +63,12 @@ def fit_guard(
     with _in_float32():
         held = int(HELD_OUT * len(clean)) if len(chosen) > 1 else 0
         training = _training(classifier, examples, held, len(clean), 1, rng, verbose)
-        training.classifier = classifier = with_decoder(classifier, clean.pixels, training.originals, rng, verbose)
+        training.classifier = classifier = with_decoder(classifier, clean.spec, training.originals, rng, verbose)
         view = next(filter(None, (detector.view(training) for detector in chosen)), None)
         features = _features(chosen, training, view)
 
-        images = keras.Input(clean.pixels.shape, name="images")
-        seen = look(classifier, clean.pixels, images, view)
+        images = keras.Input(clean.spec.shape, name="images")
+        seen = look(classifier, clean.spec, images, view)
         scorers = [detector.fit(training, values) for detector, values in zip(chosen, features, strict=True)]
         scores = ops.stack([ops.reshape(scorer(seen), (-1,)) for scorer in scorers], 1)
         evidence = Evidence(name="evidence") if held else keras.layers.Identity(name="evidence")
@@ -79,7 +80,7 @@ def fit_guard(
         guard = GuardedModel(images, outputs, name="guard")
     guard.trainable = False
     guard.card = Card(
-        pixels=clean.pixels,
+        pixels=clean.spec,
         detectors=tuple(map(_name, chosen)),
         attacks=examples.attacks,
         budget=examples.recipe.budget,
@@ -97,24 +98,24 @@ def _training(
     copies: int,
     rng: np.random.Generator,
     verbose: Verbose,
-) -> Training:
+) -> TrainingSet:
     """Some of the clean images: as they are, in `copies` under ordinary changes, and attacked."""
     clean, rows = examples.clean[start:stop], np.flatnonzero((examples.sources >= start) & (examples.sources < stop))
-    originals, plain = clean.pixels.to_unit(clean.images), (1 + copies) * len(clean)
+    originals, plain = clean.spec.to_unit(clean.images), (1 + copies) * len(clean)
     sources = np.concatenate([np.arange(plain) % len(clean), examples.sources[rows] - start])
     added = np.zeros((len(sources), *originals.shape[1:]), np.float16)
     for copy in added[len(clean) : plain].reshape(copies, *originals.shape):
-        np.subtract(changes.everyday(originals, rng), originals, out=copy)
+        np.subtract(corruptions.random_corruptions(originals, rng), originals, out=copy)
     np.take(examples.changes, rows, 0, added[plain:], "clip")
     attacked, budget = np.arange(len(sources)) >= plain, examples.recipe.budget
-    return Training(
-        classifier, clean.pixels, originals, clean.labels, sources, added, attacked, attacked, budget, rng, verbose
+    return TrainingSet(
+        classifier, clean.spec, originals, clean.labels, sources, added, attacked, attacked, budget, rng, verbose
     )
 
 
-def _features(detectors: list[Detector], training: Training, view: View | None) -> list[Any]:
-    images = keras.Input(training.pixels.shape)
-    seen = look(training.classifier, training.pixels, images, view)
+def _features(detectors: list[Detector], training: TrainingSet, view: View | None) -> list[Any]:
+    images = keras.Input(training.spec.shape)
+    seen = look(training.classifier, training.spec, images, view)
     wanted = {index: each for index, detector in enumerate(detectors) if (each := detector.features(seen)) is not None}
     if not wanted:
         return [None] * len(detectors)
@@ -124,11 +125,11 @@ def _features(detectors: list[Detector], training: Training, view: View | None) 
     return [found.get(index) for index in range(len(detectors))]
 
 
-def _run(training: Training, images: Any, classes: Any, outputs: Any, label: str) -> Any:
+def _run(training: TrainingSet, images: Any, classes: Any, outputs: Any, label: str) -> Any:
     """Compute `outputs` for every row, and note which attacks worked."""
     with progress(label, len(training.sources), training.verbose) as advance:
         answers, values = batched(images, [classes, outputs])(
-            len(training.sources), lambda rows: training.pixels.from_unit(training.images(rows)), advance
+            len(training.sources), lambda rows: training.spec.from_unit(training.images(rows)), advance
         )
     right = answers == training.labels[training.sources]
     training.fooled = training.attacked & ~right & right[training.sources]  # the first rows are the originals

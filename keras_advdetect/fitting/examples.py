@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from keras_advdetect import changes, data
+from keras_advdetect import data
 from keras_advdetect.attacks import Attack
-from keras_advdetect.classifier import Classifier, Labelled, familiar, read
+from keras_advdetect.attacks.victim import Target
+from keras_advdetect.data import ImageSet
+from keras_advdetect.data.input_spec import InputSpec, to_8_bits
 from keras_advdetect.fitting.recipe import Recipe
 from keras_advdetect.fitting.synthetic import structured_noise
-from keras_advdetect.pixels import Pixels
+from keras_advdetect.loading import memorization, read
 from keras_advdetect.progress import Verbose, progress
 
 MAX_IMAGES = 6_000
@@ -30,7 +32,7 @@ class Examples:
         fingerprints: Hashes of the clean images as they were given.
     """
 
-    clean: Labelled
+    clean: ImageSet
     sources: np.ndarray
     changes: np.ndarray
     attacks: tuple[str, ...]
@@ -40,15 +42,15 @@ class Examples:
     def save(self, file: Any) -> None:
         """Write an `.npz` of plain arrays."""
         clean = self.clean
-        facts = [dataclasses.asdict(clean.pixels), clean.class_names, self.attacks, dataclasses.asdict(self.recipe)]
+        facts = [dataclasses.asdict(clean.spec), clean.class_names, self.attacks, dataclasses.asdict(self.recipe)]
         arrays = {key: getattr(self, key) for key in ("sources", "changes", "fingerprints")}
         np.savez(file, images=clean.images, labels=clean.labels, facts=json.dumps(facts), **arrays)
 
     @classmethod
     def load(cls, file: Any) -> "Examples":
         with np.load(file) as saved:
-            pixels, names, attacks, recipe = json.loads(str(saved["facts"]))
-            clean = Labelled(saved["images"], saved["labels"], Pixels(**pixels), names and tuple(names))
+            spec, names, attacks, recipe = json.loads(str(saved["facts"]))
+            clean = ImageSet(saved["images"], saved["labels"], InputSpec(**spec), names and tuple(names))
             return cls(
                 clean, saved["sources"], saved["changes"], tuple(attacks), Recipe(**recipe), saved["fingerprints"]
             )
@@ -87,24 +89,24 @@ def generate_examples(
         attacks: Each is run on every image. By default a mix is, with budgets that suit the model.
         recipe: That mix, if it has been measured already, as for one shard of many.
     """
-    classifier, rng = Classifier.of(model), np.random.default_rng(seed)
+    classifier, rng = Target.of(model).classifier, np.random.default_rng(seed)
     clean = read(classifier, ds, MAX_IMAGES, int(rng.integers(2**30)), verbose=verbose)
     clean = clean[: fitting_limit(clean.images[0].size)]
-    pixels, recipe = clean.pixels, recipe or Recipe.measure(classifier, clean)
-    classifier = classifier.within(pixels).briefly()
+    spec, recipe = clean.spec, recipe or Recipe.measure(classifier, clean)
+    target = Target(classifier.with_bounds(spec.bounds)).with_shared_weights()
     fingerprints = data.fingerprints(clean.images)
     if recipe.memorised:
-        images, kept = familiar.warped(clean, rng), rng.random(len(clean)) >= 0.6
+        images, kept = memorization.warped(clean, rng), rng.random(len(clean)) >= 0.6
         images[kept] = clean.images[kept]
         clean = dataclasses.replace(clean, images=images)
     everything = np.arange(len(clean))
     jobs = list(recipe.jobs(len(clean), rng)) if attacks is None else [(attack, everything) for attack in attacks]
-    sources, added = [everything[:0]], [np.empty((0, *pixels.unit_shape), np.float16)]
+    sources, added = [everything[:0]], [np.empty((0, *spec.unit_shape), np.float16)]
 
     def keep(rows: np.ndarray, attacked: np.ndarray) -> None:
-        attacked[::2] = changes.to_8_bits(attacked[::2])  # attackers send pictures, and floats too
+        attacked[::2] = to_8_bits(attacked[::2])  # attackers send pictures, and floats too
         sources.append(rows)
-        added.append((attacked - pixels.to_unit(clean.images[rows])).astype(np.float16))
+        added.append((attacked - spec.to_unit(clean.images[rows])).astype(np.float16))
 
     with progress("Attacking", sum(len(rows) for _, rows in jobs), verbose) as advance:
         for attack, rows in jobs:
@@ -113,12 +115,12 @@ def generate_examples(
                 labels = (labels + rng.integers(1, classifier.num_classes, len(rows))) % classifier.num_classes
             if attack.seed is None:
                 attack = dataclasses.replace(attack, seed=int(rng.integers(2**30)))
-            keep(rows, pixels.to_unit(attack(classifier, clean.images[rows], labels, on_batch=advance)))
+            keep(rows, spec.to_unit(attack(target, clean.images[rows], labels, on_batch=advance)))
     names = [type(attack).__name__ for attack, _ in jobs]
     if attacks is None:
         rows = rng.permutation(len(clean))[: len(clean) // 4 + 1]
         budgets = recipe.budgets(len(rows), rng, max(recipe.scale, 3 / 255))
-        keep(rows, structured_noise(pixels.to_unit(clean.images[rows]), budgets, rng))
+        keep(rows, structured_noise(spec.to_unit(clean.images[rows]), budgets, rng))
         names = ["FGSM", *names, "structured noise"]
     used = tuple(dict.fromkeys(names))
     return Examples(clean, np.concatenate(sources), np.concatenate(added), used, recipe, fingerprints)

@@ -8,7 +8,11 @@ from typing import Any
 import numpy as np
 
 from keras_advdetect.attacks import BIM, PGD, Attack, AveragedPGD, DeepFool
-from keras_advdetect.classifier import Classifier, Labelled, familiar, handful
+from keras_advdetect.attacks.victim import Target
+from keras_advdetect.backend.batching import chunk_size
+from keras_advdetect.classifier import Classifier
+from keras_advdetect.data import ImageSet
+from keras_advdetect.loading import memorization
 
 Job = tuple[Attack, np.ndarray]  # an attack, and the rows of the images to run it on
 
@@ -40,17 +44,17 @@ class Recipe:
     memorised: bool
 
     @classmethod
-    def measure(cls, classifier: Classifier, clean: Labelled) -> "Recipe":
-        pixels, images = clean.pixels, clean.images[: max(handful(clean.pixels.shape) // 4, 16)]
+    def measure(cls, classifier: Classifier, clean: ImageSet) -> "Recipe":
+        spec, images = clean.spec, clean.images[: max(chunk_size(clean.spec.shape) // 4, 16)]
         logits, mirrored = classifier.predict(images), classifier.predict(images[:, :, ::-1])
-        fooling = DeepFool(candidates=1)(classifier.within(pixels).briefly(), images)
-        change = pixels.to_unit(fooling) - pixels.to_unit(images)
+        fooling = DeepFool(candidates=1)(Target(classifier.with_bounds(spec.bounds)).with_shared_weights(), images)
+        change = spec.to_unit(fooling) - spec.to_unit(images)
         return cls(
             scale=float(np.clip(1.5 * np.median(np.sqrt(np.mean(change**2, (1, 2, 3)))), 0.5 / 255, 0.15)),
             lead=float(np.median(np.diff(np.sort(logits, 1)[:, -2:]))),
             values=images[0].size,
             mirror=bool(np.mean(mirrored.argmax(1) == logits.argmax(1)) > 0.7),
-            memorised=familiar.memorised(classifier, clean),
+            memorised=memorization.memorised(classifier, clean),
         )
 
     @property

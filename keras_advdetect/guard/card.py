@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from keras_advdetect.pixels import Pixels
+from keras_advdetect.data.input_spec import InputSpec
 
 FORMAT_VERSION = 1
 
@@ -23,7 +23,7 @@ class Card:
         fitted_on: A hash of each image that the detectors learned from, so that none is used to calibrate.
     """
 
-    pixels: Pixels
+    pixels: InputSpec
     detectors: tuple[str, ...]
     attacks: tuple[str, ...]
     budget: float
@@ -43,4 +43,4 @@ class Card:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Card":
         fields = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
-        return cls(**{**fields, "pixels": Pixels(**fields["pixels"])})
+        return cls(**{**fields, "pixels": InputSpec(**fields["pixels"])})

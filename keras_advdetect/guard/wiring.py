@@ -5,30 +5,29 @@ from typing import Any
 import keras
 from keras import KerasTensor, ops
 
+from keras_advdetect.backend.types import Tensor
 from keras_advdetect.classifier import Classifier
-from keras_advdetect.detectors.base import Second, Seen, View
-from keras_advdetect.pixels import Pixels
-
-Tensor = Any
+from keras_advdetect.data.input_spec import InputSpec
+from keras_advdetect.detectors.base import Activations, View, ViewActivations
 
 CERTAIN = 1e6  # the score of an image that cannot be judged
 
 
-def look(classifier: Classifier, pixels: Pixels, images: KerasTensor, view: View | None) -> Seen:
+def look(classifier: Classifier, spec: InputSpec, images: KerasTensor, view: View | None) -> Activations:
     """Run the classifier, on both views in one batch if there are two, and its decoder."""
     assert classifier.decoder is not None
-    unit, second = pixels.to_unit_layers(images), None
+    unit, second = spec.to_unit_layers(images), None
     if view is None:
         first = classifier.network(images)
     else:
         viewed, notes = view(unit)
-        both = classifier.network(ops.concatenate([images, pixels.from_unit_layers(viewed)], 0))
+        both = classifier.network(ops.concatenate([images, spec.from_unit_layers(viewed)], 0))
         first, other = (keras.tree.map_structure(lambda x, part=part: Half(part)(x), both) for part in (0, 1))
-        second = Second(other["logits"], other.get("taps", []), notes)
+        second = ViewActivations(other["logits"], other.get("taps", []), notes)
     logits = keras.layers.Identity(name="logits")(first["logits"])
     classes = ops.argmax(logits, 1)
     distance = Distance()(images, classifier.decoder([first["code"], classes]))
-    return Seen(unit, logits, first.get("taps", []), classes, distance, second)
+    return Activations(unit, logits, first.get("taps", []), classes, distance, second)
 
 
 @keras.saving.register_keras_serializable("keras_advdetect")
@@ -69,7 +68,7 @@ class Verdict(keras.Layer):
 
     def call(self, unit: Tensor, logits: Tensor, distance: Tensor, evidence: Tensor) -> dict[str, Tensor]:
         # Written so that NaN, which fails every comparison, fails this one.
-        usable = ops.all(ops.abs(unit - 0.5) <= 0.5 + Pixels.SLACK, (1, 2, 3))
+        usable = ops.all(ops.abs(unit - 0.5) <= 0.5 + InputSpec.SLACK, (1, 2, 3))
         score = ops.sum(evidence, 1) - self.threshold
         usable &= ops.isfinite(score) & ops.all(ops.isfinite(logits), 1)
         score = ops.where(usable, score, CERTAIN)

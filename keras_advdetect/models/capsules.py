@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-Tensor = Any
+from keras_advdetect.backend.types import Tensor
 
 
 def squash(vectors: Tensor, axis: int = -1) -> Tensor:

@@ -7,7 +7,8 @@ import keras
 import tensorflow as tf
 from keras import KerasTensor, layers, ops
 
-from keras_advdetect.models.capsules import KeepClass, LengthLogit, Routing, Tensor
+from keras_advdetect.backend.types import Tensor
+from keras_advdetect.models.capsules import KeepClass, LengthLogit, Routing
 from keras_advdetect.models.fourier import FourierConv2D
 
 POSE_SIZE = 16

@@ -1,13 +1,12 @@
 """A stride-2 convolution in the Fourier domain, for the 9x9x256x256 kernel that DARCCC's models spend their time in."""
 
 import functools
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-Tensor = Any
+from keras_advdetect.backend.types import Tensor
 
 MIN_BATCH = 24  # below this, transforming the kernel costs more than it saves
 MAX_SIDE = 24  # the transformed kernel grows with the image: 224 MB at this side
@@ -35,11 +34,11 @@ def _convolve(images: Tensor, kernel: Tensor) -> Tensor:
     rows, columns = height // 2, width // 2
     kernel = tf.pad(kernel, [[0, size % 2], [0, size % 2], [0, 0], [0, 0]])
     kernel = tf.nn.space_to_depth(tf.reshape(kernel, (1, 2 * half, 2 * half, -1)), 2)
-    pixels = tf.transpose(tf.nn.space_to_depth(images, 2), (1, 2, 0, 3))
+    spec = tf.transpose(tf.nn.space_to_depth(images, 2), (1, 2, 0, 3))
 
     from_pixels, from_kernel, to_pixels = (tf.constant(m, images.dtype) for m in _transforms(rows, columns, half))
     terms = from_pixels.shape[0]
-    spectrum = tf.reshape(from_pixels @ tf.reshape(pixels, (rows * columns, -1)), (terms, -1, depth))
+    spectrum = tf.reshape(from_pixels @ tf.reshape(spec, (rows * columns, -1)), (terms, -1, depth))
     response = tf.reshape(from_kernel @ tf.reshape(kernel, (half * half, -1)), (terms, depth, filters))
     result = to_pixels @ tf.reshape(spectrum @ response, (terms, -1))
     return tf.transpose(tf.reshape(result, (rows - half + 1, columns - half + 1, -1, filters)), (2, 0, 1, 3))

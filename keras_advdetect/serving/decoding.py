@@ -1,12 +1,9 @@
 """Picture files inside a graph, with the same limit and orientation as `data.pictures`."""
 
-from typing import Any
-
 import tensorflow as tf
 
+from keras_advdetect.backend.types import Tensor
 from keras_advdetect.data.pictures import MAX_PIXELS
-
-Tensor = Any
 
 HEADER_BYTES = 4096
 MAX_GIF_BYTES = 512 << 10  # TensorFlow unpacks all frames of a GIF, and its header tells neither their number nor size

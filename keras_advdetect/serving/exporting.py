@@ -64,9 +64,9 @@ def _write(guard: GuardedModel, path: Path, details: bool) -> None:
     card["versions"] = {**packages, "tensorflow": tf.__version__, "format": FORMAT_VERSION}
     (path / CARD).write_text(json.dumps({**card, "signatures": list(offered)}, indent=2))
 
-    pixels, dtype = guard.card.pixels, offered["serving_default"][1].dtype
-    grey = np.full((8, *pixels.unit_shape), 128, np.uint8)
-    requests = [("serving_default", "images", tf.cast(pixels.from_pictures(grey[:n]), dtype)) for n in (1, 8)]
+    spec, dtype = guard.card.pixels, offered["serving_default"][1].dtype
+    grey = np.full((8, *spec.unit_shape), 128, np.uint8)
+    requests = [("serving_default", "images", tf.cast(spec.from_pictures(grey[:n]), dtype)) for n in (1, 8)]
     if "pictures" in offered:
         requests.append(("pictures", "pictures", tf.io.encode_png(grey[:1])))
     with tf.io.TFRecordWriter(str(path / WARMUP)) as writer:
@@ -92,9 +92,9 @@ def _check_operations(path: Path) -> None:
 
 
 def _check_answers(guard: GuardedModel, path: Path) -> None:
-    pixels, served = guard.card.pixels, tf.saved_model.load(str(path)).signatures["serving_default"]
+    spec, served = guard.card.pixels, tf.saved_model.load(str(path)).signatures["serving_default"]
     rng = np.random.default_rng(0)
-    noise = pixels.from_unit(rng.random((3, *pixels.unit_shape), np.float32))
+    noise = spec.from_unit(rng.random((3, *spec.unit_shape), np.float32))
     lifelike = np.reshape(guard.reconstruct(noise, np.arange(3) % guard.classifier.num_classes), noise.shape)
     images = tf.cast(np.concatenate([noise, lifelike]), served.structured_input_signature[1]["images"].dtype)
     found, expected = served(images=images), guard.inspect(images)

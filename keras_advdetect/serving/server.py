@@ -20,7 +20,7 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
-from keras_advdetect.classifier import batch_size
+from keras_advdetect.backend.batching import batch_size
 from keras_advdetect.files import PathLike
 from keras_advdetect.serving.exporting import CARD, WARMUP, versions
 

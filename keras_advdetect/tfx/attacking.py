@@ -8,10 +8,11 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.utils.shared import Shared
 
-from keras_advdetect.classifier import Classifier, read
+from keras_advdetect.classifier import Classifier
 from keras_advdetect.data import Records
+from keras_advdetect.data.input_spec import InputSpec
 from keras_advdetect.fitting import Recipe, generate_examples
-from keras_advdetect.pixels import Pixels
+from keras_advdetect.loading import read
 from keras_advdetect.tfx import storage
 
 
@@ -27,7 +28,7 @@ class Plan:
 
     model: str
     output: str
-    pixels: Pixels
+    spec: InputSpec
     class_names: tuple[str, ...] | None
     recipe: Recipe
     share: float
@@ -66,7 +67,7 @@ class _AttackShard(beam.DoFn):
     def process(self, shard: tuple[int, Iterable[bytes]]) -> Iterator[str]:
         (number, records), plan = (shard[0], list(shard[1])), self.plan
         source = Records(lambda: records, plan.class_names)
-        clean = read(self.classifier, source, len(records), plan.seed, pixels=plan.pixels)
+        clean = read(self.classifier, source, len(records), plan.seed, spec=plan.spec)
         examples = generate_examples(
             self.classifier, clean, recipe=plan.recipe, seed=(plan.seed, number), verbose=False
         )

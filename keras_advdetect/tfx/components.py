@@ -14,12 +14,13 @@ from tfx.types.standard_artifacts import Examples, Model, ModelBlessing, ModelEv
 
 import keras_advdetect as kad
 from keras_advdetect import data
-from keras_advdetect.classifier import handful, read
+from keras_advdetect.backend.batching import chunk_size
 from keras_advdetect.data import records
 from keras_advdetect.fitting import Recipe
 from keras_advdetect.fitting.examples import fitting_limit
-from keras_advdetect.fitting.steps import CALIBRATION_SHARE, check_count
+from keras_advdetect.fitting.split import CALIBRATION_SHARE, check_count
 from keras_advdetect.guard import load
+from keras_advdetect.loading import read
 from keras_advdetect.tfx import attacking, blessing, storage
 from keras_advdetect.tfx.storage import AttackedExamples
 
@@ -83,10 +84,10 @@ def GenerateAttacks(
     # A hash picks the images, so their number varies a little around this.
     most = min((1 - CALIBRATION_SHARE) * count, max(count - 1.3 * needed, 1))
     wanted = min(max_images or fitting_limit(sample.images[0].size), most)
-    shards = math.ceil(wanted / (4 * handful(sample.pixels.shape)))
+    shards = math.ceil(wanted / (4 * chunk_size(sample.spec.shape)))
     recipe = Recipe.measure(classifier, sample)
     plan = attacking.Plan(
-        model.uri, attacked.uri, sample.pixels, sample.class_names, recipe, wanted / count, shards, seed
+        model.uri, attacked.uri, sample.spec, sample.class_names, recipe, wanted / count, shards, seed
     )
     with beam_pipeline as pipeline:
         _ = pipeline | beam.io.ReadFromTFRecord(storage.split_files(examples, split)) | attacking.Attack(plan)

@@ -11,8 +11,8 @@ from tensorflow.io import gfile
 from tfx import v1 as tfx
 
 import keras_advdetect as kad
-from keras_advdetect.classifier.reading import DEFAULT_SIDE
 from keras_advdetect.guard import load
+from keras_advdetect.loading.reading import DEFAULT_SIDE
 from keras_advdetect.tfx import storage
 from keras_advdetect.tfx.blessing import LastOtherBlessed
 from keras_advdetect.tfx.components import EvaluateGuard, FitGuard, GenerateAttacks, ImageExampleGen, ImportClassifier

@@ -12,8 +12,9 @@ import numpy as np
 import tensorflow as tf
 from keras import KerasTensor, layers, ops
 
-from keras_advdetect.detectors.base import Training
-from keras_advdetect.detectors.learning import Dice, Tensor, initializer, logistic_loss, minimize
+from keras_advdetect.backend.types import Tensor
+from keras_advdetect.components.optimization import StatelessRandom, initializer, logistic_loss, minimize
+from keras_advdetect.components.training_set import TrainingSet
 
 CROP = 32
 PAIRS = 16
@@ -83,10 +84,10 @@ class Denoiser:
         ]
 
     @classmethod
-    def of(cls, training: Training) -> "Denoiser":
+    def of(cls, training: TrainingSet) -> "Denoiser":
         """The one denoiser of a guard, fitted on first use."""
         if cls not in training.shared:
-            large = math.prod(training.pixels.shape[:2]) > LARGE
+            large = math.prod(training.spec.shape[:2]) > LARGE
             training.shared[cls] = cls(training.originals, training.rng, large)
             training.shared[cls].fit(training)
         return training.shared[cls]
@@ -108,32 +109,34 @@ class Denoiser:
         self._last = images, (self.unblock(self.unwhiten(self.gate(x) * components), images), ops.squeeze(score, 1))
         return self._last[1]
 
-    def fit(self, training: Training) -> None:
+    def fit(self, training: TrainingSet) -> None:
         """Learn from pairs: an image, and the same image plus a change that may be borrowed from any other."""
         clean, own, bank = map(tf.constant, _crops(training))
         crops = keras.Input(clean.shape[1:])
         model, each = keras.Model(crops, self(crops)), (PAIRS, 1, 1, 1)
 
-        def loss(dice: Dice) -> Tensor:
-            rows = dice.below(bank.shape[0], [PAIRS])
-            hosts = tf.gather(own, tf.where(dice.uniform([PAIRS]) < OWN, rows, dice.below(own.shape[0], [PAIRS])))
-            base, change = _varied(hosts, dice), _blended(tf.gather(bank, rows), tf.gather(bank, rows[::-1]), dice)
+        def loss(random: StatelessRandom) -> Tensor:
+            rows = random.below(bank.shape[0], [PAIRS])
+            hosts = tf.gather(own, tf.where(random.uniform([PAIRS]) < OWN, rows, random.below(own.shape[0], [PAIRS])))
+            base, change = _varied(hosts, random), _blended(tf.gather(bank, rows), tf.gather(bank, rows[::-1]), random)
             base, change = tf.unstack(
-                tf.where(dice.uniform(each) < 0.5, [base, change], tf.reverse([base, change], [3]))
+                tf.where(random.uniform(each) < 0.5, [base, change], tf.reverse([base, change], [3]))
             )
             # Some hide in the mid-tones, where a clean image varies most.
             hidden = change * (4 * base * (1 - base) + 0.02)
-            change = tf.where(dice.uniform(each) < 0.2, hidden * tf.sqrt(_rms(change) / _rms(hidden)), change)
-            noise = tf.where(dice.uniform(each) < 0.6, dice.normal(base.shape), dice.uniform(base.shape, -1.7, 1.7))
-            plain = base + noise * tf.where(dice.uniform(each) < 0.5, dice.uniform(each, 0, 4.6 / 255), 0.0)
+            change = tf.where(random.uniform(each) < 0.2, hidden * tf.sqrt(_rms(change) / _rms(hidden)), change)
+            noise = tf.where(
+                random.uniform(each) < 0.6, random.normal(base.shape), random.uniform(base.shape, -1.7, 1.7)
+            )
+            plain = base + noise * tf.where(random.uniform(each) < 0.5, random.uniform(each, 0, 4.6 / 255), 0.0)
             # Attacks get noise too, or it would learn that noise vouches for an image.
             attacked = (
-                base + change + noise * tf.minimum(_rms(change), 8 / 255) * tf.nn.relu(dice.uniform(each, -1.5, 1))
+                base + change + noise * tf.minimum(_rms(change), 8 / 255) * tf.nn.relu(random.uniform(each, -1.5, 1))
             )
             pairs = tf.clip_by_value(tf.stack([plain, attacked]), 0.0, 1.0)
-            pairs = tf.where(dice.uniform(each) < 0.7, tf.round(pairs * 255) / 255, pairs)
+            pairs = tf.where(random.uniform(each) < 0.7, tf.round(pairs * 255) / 255, pairs)
             batch, added = (tf.reshape(values, (-1, *base.shape[1:])) for values in (pairs, pairs - base))
-            ordinary = tf.gather(clean, dice.below(clean.shape[0], [PAIRS // 4]))
+            ordinary = tf.gather(clean, random.below(clean.shape[0], [PAIRS // 4]))
             estimate, score = model(tf.concat([batch, ordinary], 0))
             error = _rms(estimate[: 2 * PAIRS] - added) ** 2 / (_rms(added) ** 2 + (1.5 * FLOOR) ** 2)
             attacks = tf.range(score.shape[0]) // PAIRS == 1
@@ -151,24 +154,24 @@ def _rms(values: Tensor) -> Tensor:
     return tf.sqrt(tf.reduce_mean(values * values, (1, 2, 3), keepdims=True) + 1e-12)
 
 
-def _varied(images: Tensor, dice: Dice) -> Tensor:
+def _varied(images: Tensor, random: StatelessRandom) -> Tensor:
     """Some images get another brightness and contrast, and some half a grey level, which rounds to faint noise."""
     each = (images.shape[0], 1, 1, 1)
-    toned = tf.clip_by_value((images - 0.5) * dice.uniform(each, 0.75, 1.3) + dice.uniform(each, 0.35, 0.65), 0, 1)
-    images = tf.where(dice.uniform(each) < 0.3, tf.round(255 * toned) / 255, images)
-    return images + tf.where(dice.uniform(each) < 0.3, 0.5 / 255, 0.0)
+    toned = tf.clip_by_value((images - 0.5) * random.uniform(each, 0.75, 1.3) + random.uniform(each, 0.35, 0.65), 0, 1)
+    images = tf.where(random.uniform(each) < 0.3, tf.round(255 * toned) / 255, images)
+    return images + tf.where(random.uniform(each) < 0.3, 0.5 / 255, 0.0)
 
 
-def _blended(changes: Tensor, others: Tensor, dice: Dice) -> Tensor:
+def _blended(changes: Tensor, others: Tensor, random: StatelessRandom) -> Tensor:
     """Rescaled changes, some blended with another: a long attack averages its steps, and a short one cannot."""
     each = (changes.shape[0], 1, 1, 1)
     blend = 0.7 * (changes + others * _rms(changes) / _rms(others))
-    return tf.where(dice.uniform(each) < 0.3, blend, changes) * tf.exp(dice.uniform(each, -0.3, 0.3))
+    return tf.where(random.uniform(each) < 0.3, blend, changes) * tf.exp(random.uniform(each, -0.3, 0.3))
 
 
-def _crops(training: Training) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _crops(training: TrainingSet) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Crops of the rows under ordinary changes, and of the attacked rows' originals and changes."""
-    height, width, _ = training.pixels.unit_shape
+    height, width, _ = training.spec.unit_shape
     size, repeats = (min(CROP, height), min(CROP, width)), min(height * width // CROP**2, 6) or 1
 
     def cut(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

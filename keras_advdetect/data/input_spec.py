@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 from keras import KerasTensor, layers
 
-Tensor = Any
+from keras_advdetect.backend.types import Tensor
+
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]  # lows and highs: one of each, or one for each channel
 
 
@@ -22,11 +23,16 @@ def as_bounds(bounds: Any) -> Bounds:
     return tuple(low.tolist()), tuple(high.tolist())
 
 
+def to_8_bits(unit: Tensor) -> Tensor:
+    """Round images in [0, 1] to the 256 levels of a picture file. Arrays stay arrays, and tensors stay tensors."""
+    return (np.round if isinstance(unit, np.ndarray) else tf.round)(unit * 255) / np.float32(255)
+
+
 def guess_bounds(images: np.ndarray) -> Bounds:
     """The narrowest usual range that fits the images well, else each channel's own."""
     low, high = float(images.min()), float(images.max())
     if not np.isfinite(high - low):
-        return as_bounds((0, 1))  # any will do: `Pixels.check` refuses such images
+        return as_bounds((0, 1))  # any will do: `InputSpec.check` refuses such images
     reach = max(-low, high)
     for usual_low, usual_high, least_reach in ((0, 1, 0), (-1, 1, 0.6), (0, 255, 16)):
         slack = 1e-5 * usual_high
@@ -42,7 +48,7 @@ def own_bounds(images: np.ndarray) -> Bounds:
 
 
 @dataclasses.dataclass(frozen=True)
-class Pixels:
+class InputSpec:
     """The images that a model takes. *Unit* images are the same as float32 `(N, H, W, C)` in [0, 1]."""
 
     shape: tuple[int, ...]
@@ -123,7 +129,7 @@ def _affine(images: KerasTensor, scale: np.ndarray, offset: np.ndarray) -> Keras
     return layers.Rescaling(scale.squeeze().tolist(), offset.squeeze().tolist(), dtype="float32")(images)
 
 
-def usual_scalings(shape: tuple[int, ...], dtype: str) -> list[Pixels]:
+def usual_scalings(shape: tuple[int, ...], dtype: str) -> list[InputSpec]:
     """The ways in which models commonly take 8-bit pictures."""
     ranges: list[Any] = [(0, 1), (0, 255), (-1, 1)] if "float" in dtype else [(0, 255)]
     channels = (*shape, 1)[2]
@@ -134,9 +140,9 @@ def usual_scalings(shape: tuple[int, ...], dtype: str) -> list[Pixels]:
     }
     if "float" in dtype:
         ranges += [(-np.divide(mean, std), (1 - np.array(mean)) / std) for mean, std in standards.get(channels, [])]
-    scalings = [Pixels(shape, dtype, bounds) for bounds in ranges]
+    scalings = [InputSpec(shape, dtype, bounds) for bounds in ranges]
     if channels == 3:
         caffe = np.array([103.939, 116.779, 123.68])
-        scalings += [Pixels(shape, dtype, as_bounds(bounds), bgr=True) for bounds in ranges[:2]]
-        scalings += [Pixels(shape, dtype, as_bounds((-caffe, 255 - caffe)), bgr=True)] * ("float" in dtype)
+        scalings += [InputSpec(shape, dtype, as_bounds(bounds), bgr=True) for bounds in ranges[:2]]
+        scalings += [InputSpec(shape, dtype, as_bounds((-caffe, 255 - caffe)), bgr=True)] * ("float" in dtype)
     return scalings

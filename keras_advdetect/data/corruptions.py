@@ -6,7 +6,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-Change = Callable[[np.ndarray, np.random.Generator, float], np.ndarray]  # the last argument is a strength, 1 as a rule
+from keras_advdetect.data.input_spec import to_8_bits
+
+Corruption = Callable[
+    [np.ndarray, np.random.Generator, float], np.ndarray
+]  # the last argument is a strength, 1 as a rule
 
 
 def noise(images: np.ndarray, rng: np.random.Generator, strength: float = 1) -> np.ndarray:
@@ -52,23 +56,21 @@ def shift(images: np.ndarray, rng: np.random.Generator, strength: float = 1) -> 
     return images[np.arange(len(images))[:, None, None], rows[:, :, None], columns[:, None, :]]
 
 
-ORDINARY: dict[str, Change] = {change.__name__: change for change in (noise, jpeg, blur, brightness, contrast, shift)}
+CORRUPTIONS: dict[str, Corruption] = {
+    change.__name__: change for change in (noise, jpeg, blur, brightness, contrast, shift)
+}
 
 
-def apply(change: Change, images: np.ndarray, rng: np.random.Generator, strength: float = 1) -> np.ndarray:
+def apply(change: Corruption, images: np.ndarray, rng: np.random.Generator, strength: float = 1) -> np.ndarray:
     """The changed images, back in range."""
     return np.clip(change(images, rng, strength), 0, 1).astype(np.float32)
 
 
-def to_8_bits(images: np.ndarray) -> np.ndarray:
-    return np.round(images * 255) / np.float32(255)
-
-
-def everyday(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def random_corruptions(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Each image under one ordinary change, at a strength up to a little past the usual one."""
     changed = np.empty_like(images)
     # Noise is the change most like an attack, so it gets the largest share.
-    choices = [*ORDINARY.values(), *[noise] * 4, *[uniform_noise] * 2, jpeg, brightness, brightness]
+    choices = [*CORRUPTIONS.values(), *[noise] * 4, *[uniform_noise] * 2, jpeg, brightness, brightness]
     groups = np.array_split(rng.permutation(len(images)), 6 * len(choices))
     for index, rows in enumerate(filter(len, groups)):
         result = apply(choices[index % len(choices)], images[rows], rng, rng.choice([1, rng.uniform(0.2, 1.3)]))

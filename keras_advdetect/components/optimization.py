@@ -8,12 +8,11 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
+from keras_advdetect.backend.types import Tensor
 from keras_advdetect.progress import Verbose, progress
 
-Tensor = Any
 
-
-class Dice:
+class StatelessRandom:
     """Random tensors for one training step. They follow from the seed alone, whatever else the process has drawn."""
 
     def __init__(self, seed: Tensor, step: Tensor) -> None:
@@ -34,7 +33,7 @@ class Dice:
 
 
 def minimize(
-    loss: Callable[[Dice], Tensor],
+    loss: Callable[[StatelessRandom], Tensor],
     weights: Sequence[keras.Variable],
     steps: int,
     rng: np.random.Generator,
@@ -59,7 +58,7 @@ def minimize(
     def replica_step(index: Tensor) -> None:
         replica = tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.int32)
         with tf.GradientTape() as tape:
-            value = loss(Dice(seed + replica, index)) / strategy.num_replicas_in_sync
+            value = loss(StatelessRandom(seed + replica, index)) / strategy.num_replicas_in_sync
         gradients = tape.gradient(value, [weight.value for weight in weights], unconnected_gradients="zero")
         optimizer.apply(gradients, list(weights))
 
@@ -97,11 +96,11 @@ def small_network(features: np.ndarray, attacked: np.ndarray, rng: np.random.Gen
     table, truth = scale(features), tf.constant(attacked)
     last(hidden(table[:1]))
 
-    def loss(dice: Dice) -> Tensor:
-        rows = dice.below(len(features), [128])
+    def loss(random: StatelessRandom) -> Tensor:
+        rows = random.below(len(features), [128])
         batch = tf.gather(table, rows)
         if wide:
-            batch *= tf.cast(dice.uniform(batch.shape) > 0.3, tf.float32) / 0.7
+            batch *= tf.cast(random.uniform(batch.shape) > 0.3, tf.float32) / 0.7
         # A false alarm costs more than a miss, since the flag works at the far end of the clean scores.
         weights = tf.where(tf.gather(truth, rows), 1.0, 4.0)
         return tf.reduce_mean(weights * logistic_loss(last(hidden(batch)), tf.gather(truth, rows)))

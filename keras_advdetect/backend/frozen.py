@@ -17,10 +17,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.util import _pywrap_util_port
 
-from keras_advdetect import convolution, graph
-from keras_advdetect.convolution import Hold, Padding
-
-Tensor = Any
+from keras_advdetect.backend import convolution, graph
+from keras_advdetect.backend.convolution import Hold, Padding
+from keras_advdetect.backend.types import Tensor
 
 # A graph must fit one protobuf of 2 GB, and a gradient holds each kernel a second time.
 MAX_CONSTANT_BYTES = 800 << 20

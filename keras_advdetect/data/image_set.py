@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from keras_advdetect import data
-from keras_advdetect.classifier.batches import handful
-from keras_advdetect.pixels import Pixels
+from keras_advdetect.backend.batching import chunk_size
+from keras_advdetect.data.input_spec import InputSpec
+from keras_advdetect.data.sampling import fingerprints
 from keras_advdetect.progress import Advance
 
 
 @dataclasses.dataclass(frozen=True)
-class Labelled:
+class ImageSet:
     """Distinct clean images in random order, as the classifier takes them.
 
     Attributes:
@@ -22,23 +22,23 @@ class Labelled:
 
     images: np.ndarray
     labels: np.ndarray
-    pixels: Pixels
+    spec: InputSpec
     class_names: tuple[str, ...] | None = None
 
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, rows: slice | np.ndarray) -> "Labelled":
+    def __getitem__(self, rows: slice | np.ndarray) -> "ImageSet":
         return dataclasses.replace(self, images=self.images[rows], labels=self.labels[rows])
 
-    def without(self, fingerprints: Any) -> "Labelled":
+    def without(self, hashes: Any) -> "ImageSet":
         """These images, less those that have one of the hashes."""
-        known = np.isin(data.fingerprints(self.images), np.asarray(fingerprints, np.uint64))
+        known = np.isin(fingerprints(self.images), np.asarray(hashes, np.uint64))
         return self[~known] if known.any() else self
 
-    def parts(self, on_batch: Advance = int) -> Iterator["Labelled"]:
+    def parts(self, on_batch: Advance = int) -> Iterator["ImageSet"]:
         """A handful at a time, for work that makes copies. `on_batch` is told the size of each that is finished."""
-        size = handful(self.pixels.shape)
+        size = chunk_size(self.spec.shape)
         for start in range(0, len(self), size):
             yield (part := self[start : start + size])
             on_batch(len(part))

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from keras import KerasTensor
 
-from keras_advdetect import frozen
+from keras_advdetect.backend import frozen
 from keras_advdetect.progress import Advance
 
 
@@ -17,25 +17,25 @@ def accelerated() -> bool:
     return bool(tf.config.list_logical_devices("GPU"))
 
 
-def _worth(photos: int, image_shape: Sequence[int]) -> int:
+def _images_per(photos: int, image_shape: Sequence[int]) -> int:
     """A power of two of these images, up to 256, with about as many pixels as so many photos."""
     return int(np.clip(2 ** round(math.log2(photos * 224 * 224 / math.prod(image_shape[:2]))), 1, 256))
 
 
-def handful(image_shape: Sequence[int]) -> int:
+def chunk_size(image_shape: Sequence[int]) -> int:
     """The unit in which samples are sized: 256 small images, or 16 photos."""
-    return _worth(16, image_shape)
+    return _images_per(16, image_shape)
 
 
-def in_handfuls(images: np.ndarray) -> list[np.ndarray]:
+def in_chunks(images: np.ndarray) -> list[np.ndarray]:
     """Views of `images`, for work that makes copies."""
-    size = handful(images.shape[1:])
+    size = chunk_size(images.shape[1:])
     return np.split(images, range(size, len(images), size))
 
 
 def batch_size(image_shape: Sequence[int]) -> int:
     """The images to run at once. On a CPU, more than four photos outgrow the caches, and each costs a tenth more."""
-    return _worth(16 if accelerated() else 4, image_shape)
+    return _images_per(16 if accelerated() else 4, image_shape)
 
 
 def batched(images: KerasTensor, outputs: Any, shape: Sequence[int] | None = None) -> Callable[..., Any]:

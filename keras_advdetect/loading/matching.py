@@ -8,22 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from keras_advdetect.classifier.batches import handful
+from keras_advdetect.backend.batching import chunk_size
 from keras_advdetect.classifier.classifier import Classifier
-from keras_advdetect.classifier.labelled import Labelled
-from keras_advdetect.pixels import Pixels, own_bounds, usual_scalings
+from keras_advdetect.data.image_set import ImageSet
+from keras_advdetect.data.input_spec import InputSpec, own_bounds, usual_scalings
 from keras_advdetect.progress import Verbose, progress
 
 MIN_ALIKE = 5  # images of one label that must get the same answer, before that answer says anything of the label
 
 
-def best_scaling(classifier: Classifier, pictures: np.ndarray, labels: np.ndarray | None, verbose: Verbose) -> Pixels:
+def best_scaling(
+    classifier: Classifier, pictures: np.ndarray, labels: np.ndarray | None, verbose: Verbose
+) -> InputSpec:
     """The usual way to scale 8-bit pictures under which the classifier does best."""
     shape, count = pictures.shape[1:], _probe_size(pictures)
     scalings = usual_scalings(shape, classifier.dtype)
     if classifier.bounds:
         orders = (False, True) if shape[2:] == (3,) else (False,)
-        scalings = [Pixels(shape, classifier.dtype, classifier.bounds, bgr) for bgr in orders]
+        scalings = [InputSpec(shape, classifier.dtype, classifier.bounds, bgr) for bgr in orders]
     if labels is None and not classifier.bounds:
         raise ValueError(
             "These pictures have no labels, so nothing shows which pixel range the model takes. "
@@ -37,7 +39,7 @@ def best_scaling(classifier: Classifier, pictures: np.ndarray, labels: np.ndarra
     return next(each for each, score in zip(scalings, scores, strict=True) if score >= max(scores) - luck)
 
 
-def check(classifier: Classifier, clean: Labelled, names: Sequence[str] | None, verbose: Verbose) -> None:
+def check(classifier: Classifier, clean: ImageSet, names: Sequence[str] | None, verbose: Verbose) -> None:
     """Stop if the labels are in another order, or the classifier is near chance, and name the likely cause."""
     probe = clean[: _probe_size(clean.images)]
     answers, count = classifier.predict(probe.images).argmax(1), classifier.num_classes
@@ -49,12 +51,12 @@ def check(classifier: Classifier, clean: Labelled, names: Sequence[str] | None, 
     if skill > 0.5 or accuracy > 0.9 or len(probe) < 20:
         return
     # Stretched over their own range, since images that were scaled twice fill little of their bounds.
-    pictures = dataclasses.replace(probe.pixels, bounds=own_bounds(probe.images)).to_pictures(probe.images)
-    scalings = usual_scalings(probe.pixels.shape, classifier.dtype)
+    pictures = dataclasses.replace(probe.spec, bounds=own_bounds(probe.images)).to_pictures(probe.images)
+    scalings = usual_scalings(probe.spec.shape, classifier.dtype)
     scores = _accuracies(classifier, scalings, pictures, probe.labels, verbose)
     best = scalings[int(np.argmax(scores))]
     if max(scores) > accuracy + 0.3 * (1 - chance):
-        cause = "channel order" if best.bgr != probe.pixels.bgr else "pixel range"
+        cause = "channel order" if best.bgr != probe.spec.bgr else "pixel range"
         cause = f"The likely cause is the {cause}: it gets {max(scores):.0%} right with images in {best}."
     elif skill > 0.15:
         return  # a weak classifier, rather than a mistake
@@ -96,15 +98,15 @@ def _keeps(label: int, labels: np.ndarray, answers: np.ndarray) -> bool:
 
 
 def _probe_size(images: np.ndarray) -> int:
-    return max(2 * handful(images.shape[1:]), 48)
+    return max(2 * chunk_size(images.shape[1:]), 48)
 
 
 def _accuracies(
-    classifier: Classifier, scalings: Sequence[Pixels], pictures: Any, labels: np.ndarray, verbose: Verbose
+    classifier: Classifier, scalings: Sequence[InputSpec], pictures: Any, labels: np.ndarray, verbose: Verbose
 ) -> list[float]:
     """The accuracy under each scaling, or zero for one that is far behind after a quarter of the pictures."""
 
-    def right(scaling: Pixels, rows: slice) -> np.ndarray:
+    def right(scaling: InputSpec, rows: slice) -> np.ndarray:
         return classifier.predict(scaling.from_pictures(pictures[rows])).argmax(1) == labels[rows]
 
     cut, scores = max(len(pictures) // 4, 1), []

@@ -11,7 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-Tensor = Any
+from keras_advdetect.backend.types import Tensor
+
 Padding = tuple[tuple[int, int], tuple[int, int]]
 Hold = Callable[[Any], Tensor]  # makes a tensor of a kernel
 

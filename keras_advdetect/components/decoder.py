@@ -1,5 +1,6 @@
 """A masked decoder on a classifier's frozen features, for a model that has no decoder of its own."""
 
+import dataclasses
 import math
 
 import keras
@@ -7,11 +8,14 @@ import numpy as np
 import tensorflow as tf
 from keras import KerasTensor, layers, ops
 
-from keras_advdetect import changes, frozen
-from keras_advdetect.classifier import Classifier, batched, in_handfuls
-from keras_advdetect.detectors.learning import Dice, Tensor, initializer, minimize, standardizer
+from keras_advdetect.backend import frozen
+from keras_advdetect.backend.batching import batched, in_chunks
+from keras_advdetect.backend.types import Tensor
+from keras_advdetect.classifier import Classifier
+from keras_advdetect.components.optimization import StatelessRandom, initializer, minimize, standardizer
+from keras_advdetect.data import corruptions
+from keras_advdetect.data.input_spec import InputSpec
 from keras_advdetect.models.capsules import KeepClass
-from keras_advdetect.pixels import Pixels
 from keras_advdetect.progress import Verbose
 
 MAX_SIDE = 32  # larger images are drawn at this size and scaled up: their detail cannot be redrawn cheaply
@@ -21,21 +25,21 @@ GROUP_SIZE = 24
 
 
 def with_decoder(
-    classifier: Classifier, pixels: Pixels, originals: np.ndarray, rng: np.random.Generator, verbose: Verbose
+    classifier: Classifier, spec: InputSpec, originals: np.ndarray, rng: np.random.Generator, verbose: Verbose
 ) -> Classifier:
     """`classifier`, with a decoder fitted on the unit images `originals` if it has none."""
     if classifier.decoder is not None:
         return classifier
-    images = keras.Input(pixels.shape, name="network_images")
+    images = keras.Input(spec.shape, name="network_images")
     ends = frozen.live(classifier.network.input, classifier.network.output)(images)
     code = ops.concatenate([_pooled(tap) for tap in ends.get("taps", [])[-2:]] + [ends["logits"]], 1)
 
-    height, width, channels = pixels.unit_shape
+    height, width, channels = spec.unit_shape
     small = min(height, MAX_SIDE), min(width, MAX_SIDE)
     encode, codes, targets = batched(images, [code, ends["logits"]]), [], []
-    for part in in_handfuls(originals):
-        for unit in [part, changes.warped(part, rng)][: 1 + (small == (height, width))]:
-            codes.append(encode(pixels.from_unit(unit)))
+    for part in in_chunks(originals):
+        for unit in [part, corruptions.warped(part, rng)][: 1 + (small == (height, width))]:
+            codes.append(encode(spec.from_unit(unit)))
             targets.append(np.reshape(ops.image.resize(unit, small, antialias=True), (len(unit), -1)))
     features, logits = map(np.concatenate, zip(*codes, strict=True))
 
@@ -49,8 +53,9 @@ def with_decoder(
 
     x = layers.Reshape((*small, channels))(drawn)
     x = x if small == (height, width) else layers.Resizing(height, width)(x)
-    decoder = keras.Model(inputs, pixels.from_unit_layers(x), name="decoder")
-    return Classifier.from_parts(keras.Model(images, {**ends, "code": code}, name="classifier"), decoder, pixels)
+    decoder = keras.Model(inputs, spec.from_unit_layers(x), name="decoder")
+    network = keras.Model(images, {**ends, "code": code}, name="classifier")
+    return Classifier(dataclasses.replace(classifier.snapshot, network=network, decoder=decoder), bounds=spec.bounds)
 
 
 def _fit(
@@ -63,8 +68,8 @@ def _fit(
 ) -> None:
     tables = [tf.constant(table) for table in (features, classes.astype(np.int32), targets)]
 
-    def loss(dice: Dice) -> Tensor:
-        rows = dice.below(len(features), [64])
+    def loss(random: StatelessRandom) -> Tensor:
+        rows = random.below(len(features), [64])
         code, chosen, target = (tf.gather(table, rows) for table in tables)
         return tf.reduce_mean(tf.reduce_sum(tf.square(model([code, chosen]) - target), 1))
 

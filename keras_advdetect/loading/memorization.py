@@ -6,22 +6,22 @@ often. It is no surer of a warped training image, which can therefore take a new
 
 import numpy as np
 
-from keras_advdetect import changes
-from keras_advdetect.classifier.batches import handful
+from keras_advdetect.backend.batching import chunk_size
 from keras_advdetect.classifier.classifier import Classifier
-from keras_advdetect.classifier.labelled import Labelled
+from keras_advdetect.data import corruptions
+from keras_advdetect.data.image_set import ImageSet
 
 RATIO = 3.5  # warping makes doubtful images two or three times as common among new ones, and more among learned ones
 
 
-def warped(clean: Labelled, rng: np.random.Generator) -> np.ndarray:
-    parts = (changes.warped(clean.pixels.to_unit(part.images), rng) for part in clean.parts())
-    return np.concatenate([clean.pixels.from_unit(part) for part in parts])
+def warped(clean: ImageSet, rng: np.random.Generator) -> np.ndarray:
+    parts = (corruptions.warped(clean.spec.to_unit(part.images), rng) for part in clean.parts())
+    return np.concatenate([clean.spec.from_unit(part) for part in parts])
 
 
-def memorised(classifier: Classifier, clean: Labelled, logits: np.ndarray | None = None) -> bool:
+def memorised(classifier: Classifier, clean: ImageSet, logits: np.ndarray | None = None) -> bool:
     """Whether the classifier is wrong or in doubt far more often on the images warped. Known `logits` spare a pass."""
-    clean = clean[: 8 * handful(clean.pixels.shape)]
+    clean = clean[: 8 * chunk_size(clean.spec.shape)]
     logits = classifier.predict(clean.images) if logits is None else logits[: len(clean)]
     plain = _leads(logits, clean.labels)
     doubt, rng = 0.1 * np.median(plain), np.random.default_rng(0)

@@ -7,9 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_advdetect.detectors.base import Detector
-
-Tensor = Any
+from keras_advdetect.backend.types import Tensor
 
 TAIL = 0.1  # the share of clean images from which each detector's tail is estimated
 
@@ -34,7 +32,7 @@ class Evidence(keras.Layer):
         together = ops.sum(parts * (1 - self.alone), 1, keepdims=True)
         return ops.where(self.alone > 0, ops.softplus(parts - together), parts)
 
-    def fit(self, clean: np.ndarray, attacked: np.ndarray, detectors: Sequence[Detector]) -> None:
+    def fit(self, clean: np.ndarray, attacked: np.ndarray, detectors: Sequence[Any]) -> None:
         """Learn from `(N, detectors)` scores of images that no detector was fitted on."""
         start = np.quantile(clean, 1 - TAIL, 0)
         scale = np.maximum(np.maximum(clean - start, 0).mean(0) / TAIL, 1e-3 * clean.std(0) + 1e-6)

@@ -1,0 +1,53 @@
+"""What several commands share."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras_advdetect as kad
+from keras_advdetect.guard import load
+
+
+class Result(NamedTuple):
+    text: str
+    facts: dict[str, Any]
+    status: int = 0
+
+
+def load_guard(path: Path) -> kad.GuardedModel:
+    if not isinstance(guard := load(path), kad.GuardedModel):
+        raise ValueError(f"{path} is a model with no detectors. Make a guard of it with `keras-advdetect fit`.")
+    return guard
+
+
+def named(args: Namespace) -> Any:
+    """The data, with the order of its classes if one was given."""
+    if args.class_names and not Path(args.data).is_dir():
+        raise ValueError(f"--class-names orders the sub-folders of a folder, and {args.data} is not one.")
+    return kad.Folder(args.data, args.class_names) if args.class_names else args.data
+
+
+def check_writable(path: Path) -> None:
+    """Fail now, rather than after the work."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise OSError(f"Cannot write the file {path}.")
+
+
+def check_guard_path(path: Path) -> None:
+    if path.suffix != ".keras":
+        raise ValueError(f"A guard is saved as a .keras file. Received: {path}")
+    check_writable(path)
+
+
+def saved(guard: kad.GuardedModel, path: Path) -> Result:
+    guard.save(path)
+    card = guard.card
+    text = (
+        f"Wrote {path}. It takes images of shape {card.pixels.shape} in {card.pixels}, "
+        f"and is set for {100 * (card.fpr or 0):g}% false alarms on {card.calibration_images} images."
+    )
+    if card.memorised:
+        text += " They seem to be the classifier's training images: calibrate on new ones to catch more."
+    return Result(text, {"path": str(path), **card.public()})
