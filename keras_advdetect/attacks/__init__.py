@@ -1,13 +1,16 @@
 """Attacks are small immutable values: `PGD(epsilon=8 / 255, steps=20)(model, images, labels)`."""
 
 from keras_advdetect.attacks.adaptive import GuardSquare, OrthogonalPGD, SelectivePGD, WeightedPGD
+from keras_advdetect.attacks.additive import JpegPGD, LowFrequencyPGD, LuminancePGD
 from keras_advdetect.attacks.auto_pgd import AutoPGD
 from keras_advdetect.attacks.averaged import AveragedPGD
 from keras_advdetect.attacks.base import Attack
 from keras_advdetect.attacks.carlini_wagner import CarliniWagner
 from keras_advdetect.attacks.deepfool import DeepFool
 from keras_advdetect.attacks.feature_matching import FeatureMatching
+from keras_advdetect.attacks.functional import Recolor, Shading, Warp
 from keras_advdetect.attacks.gradient import BIM, FGSM, MIM, PGD
+from keras_advdetect.attacks.patch import Patch
 from keras_advdetect.attacks.rbim import RBIM
 from keras_advdetect.attacks.square import Square
 
@@ -24,8 +27,15 @@ __all__ = [
     "DeepFool",
     "FeatureMatching",
     "GuardSquare",
+    "JpegPGD",
+    "LowFrequencyPGD",
+    "LuminancePGD",
     "OrthogonalPGD",
+    "Patch",
+    "Recolor",
     "SelectivePGD",
+    "Shading",
     "Square",
+    "Warp",
     "WeightedPGD",
 ]
