@@ -136,9 +136,6 @@ CORRUPTIONS: dict[str, Corruption] = {
     )
 }
 HELD_OUT = ("gamma", "screenshot")  # fitting never uses these, so they show how a guard meets new changes
-    "gamma",
-    "screenshot",
-)  # fitting never uses these, so they show how a guard meets changes that are new to it
 
 # Fitting draws from these evenly. Noise looks most like an attack, so it is listed most often.
 _IN_FITTING = (
