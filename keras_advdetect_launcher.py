@@ -4,7 +4,6 @@ import contextlib
 import gc
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 
 
@@ -12,7 +11,7 @@ from collections.abc import Iterator
 def _muted() -> Iterator[None]:
     """Drop what C++ writes to standard error as it loads, which no setting reaches."""
     kept = os.dup(2)
-    with tempfile.TemporaryFile() as sink:
+    with open(os.devnull, "wb") as sink:
         os.dup2(sink.fileno(), 2)
         try:
             yield
@@ -21,22 +20,29 @@ def _muted() -> Iterator[None]:
             os.close(kept)
 
 
-def main() -> None:
+def _run() -> int:
     for name, value in {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE", "NO_GCE_CHECK": "true"}.items():
         os.environ.setdefault(name, value)
-    gc.disable()  # what TensorFlow makes as it loads lives to the end, and each collection would walk it all
+    gc.disable()  # the objects that TensorFlow makes as it loads are never freed, so collecting them wastes time
     with _muted():
         from keras_advdetect import cli  # noqa: PLC0415
 
         cli.start_tensorflow()
     gc.freeze()
     gc.enable()
+    status = cli.main()
+    sys.stdout.flush()
+    return status
+
+
+def main() -> None:
     try:
-        status = cli.main()
-        sys.stdout.flush()
-    except BrokenPipeError:  # the reader has gone, as `head` does: there is nobody to tell
+        sys.exit(_run())
+    except BrokenPipeError:  # the reader has closed the pipe, as `head` does
         os._exit(141)
-    sys.exit(status)
+    except Exception as error:  # the package cannot be imported, or the result cannot be written
+        print(f"keras-advdetect: {error}", file=sys.stderr, flush=True)
+        os._exit(2)  # without flushing standard output again
 
 
 if __name__ == "__main__":

@@ -1,34 +1,64 @@
-"""Saves and loads guards."""
+"""Saves guards, and loads guards and classifiers."""
 
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
 
+from keras_advdetect import files
 from keras_advdetect.classifier.copying import unloadable
-from keras_advdetect.files import PathLike, replacing
+from keras_advdetect.files import PathLike
 
 
-class Storage(keras.Model):
-    """The method of `GuardedModel` that writes it to a file."""
-
-    def save(self, filepath: PathLike, overwrite: bool = True, **kwargs: Any) -> None:
-        """Write one `.keras` file, whole or not at all."""
-        if Path(filepath).suffix != ".keras":
-            raise ValueError(f"A guard is saved as a .keras file. For TF Serving, use `export`. Received: {filepath}")
-        if problems := unloadable(self):
-            raise ValueError(f"This guard could not be loaded again: {'; '.join(problems)}. Mend that, and fit again.")
-        if not overwrite and Path(filepath).exists():
-            raise FileExistsError(f"{filepath} exists.")
-        with replacing(filepath) as partial:
-            super().save(partial, **kwargs)
+def save(guard: keras.Model, write: Callable[[Path], None], path: PathLike, overwrite: bool) -> None:
+    """Have `write` make the guard's `.keras` file, and move it to `path` whole or not at all."""
+    if Path(path).suffix != ".keras":
+        raise ValueError(f"A guard is saved as a .keras file. For TF Serving, use `export`. Received: {path}")
+    if problems := unloadable(guard):
+        raise ValueError(f"This guard could not be loaded again: {'; '.join(problems)}. Fix that, and fit again.")
+    if not overwrite and files.exists(path):
+        raise FileExistsError(f"{path} exists.")
+    with files.replacing(path) as partial:
+        write(partial)
 
 
 def load(path: PathLike) -> keras.Model:
-    """A classifier or a guard from a `.keras` or `.h5` file, in safe mode."""
-    if not Path(path).is_file():
-        raise FileNotFoundError(f"{path} is not a file. Expected a model saved as .keras or .h5.")
-    if Path(path).suffix == ".keras" and not zipfile.is_zipfile(path):
-        raise ValueError(f"{path} is not a whole .keras file.")
-    return keras.saving.load_model(path, compile=False)
+    """Load a classifier or a guard, in Keras's safe mode.
+
+    Args:
+        path: A `.keras` or `.h5` file, as a local path or a URI that `tf.io.gfile` can read.
+
+    Returns:
+        The model, not compiled. A guard comes back as a `GuardedModel`.
+
+    Raises:
+        FileNotFoundError: If there is no such file.
+        ValueError: If the file is damaged, or was saved by a newer release.
+
+    Example:
+        >>> guard = kad.guard.load("gs://bucket/guard.keras")
+    """
+    with files.fetched(path) as local:
+        if not local.is_file():
+            raise FileNotFoundError(f"{path} is not a file. Expected a model saved as .keras or .h5.")
+        if local.suffix == ".keras":
+            _check_archive(local, path)
+        return keras.saving.load_model(local, compile=False)
+
+
+def _check_archive(local: Path, name: PathLike) -> None:
+    """Keras reads the weights without their checksum, so a flipped bit would silently change the answers."""
+    if not zipfile.is_zipfile(local):
+        raise ValueError(f"{name} is not a whole .keras file.")
+    with files.reading_archive(name), zipfile.ZipFile(local) as archive:
+        if member := archive.testzip():
+            raise zipfile.BadZipFile(f"its {member} fails the checksum")
+        if "config.json" not in archive.namelist():
+            raise zipfile.BadZipFile("it has no config.json")
+
+
+class Storage(keras.Model):
+    def save(self, filepath: PathLike, overwrite: bool = True, **kwargs: Any) -> None:
+        save(self, lambda partial: keras.Model.save(self, partial, **kwargs), filepath, overwrite)
