@@ -5,9 +5,16 @@ from fractions import Fraction
 
 import numpy as np
 
+DEFAULT_FPR = 0.01
+TAIL = 0.1  # the share of the scores to which the exponential tail is fitted
+# How many times further out than an exponential tail's threshold an outlier lies. The clean scores of guards for
+# digits and photos stay within about 1.5 times, and those of textbook attacks lie at 7 times and more.
+OUTLIER_FACTOR = 3.0
+MIN_FENCE = 1.0  # in nats. Below it the fused score is squashed towards zero, and has no exponential tail.
+
 
 def images_needed(fpr: float) -> int:
-    """The fewest clean images that can vouch for a false-alarm rate."""
+    """The fewest clean images from which a threshold for this false-alarm rate can be set."""
     if not 0 < fpr < 1:
         raise ValueError(f"`fpr` must be a rate between 0 and 1, such as 0.01. Received: fpr={fpr}")
     return math.ceil(1 / _exact(fpr)) - 1
@@ -21,6 +28,29 @@ def threshold(clean_scores: np.ndarray, fpr: float) -> float:
             f"Too few images: fpr={fpr} needs at least {needed} clean images to calibrate on. Received: {count}"
         )
     return float(np.sort(clean_scores)[math.ceil((count + 1) * (1 - _exact(fpr))) - 1])
+
+
+def outlier_fence(scores: np.ndarray, fpr: float) -> float:
+    """The fused score beyond which an image is no clean one, judging by the others.
+
+    The score is a sum of -log p values, so its clean tail is close to exponential. The search fits that tail to the
+    lower half, takes in every score within the fence that follows, and fits again until no more come in. So the
+    outliers never take part in the fit, and a tail that is merely heavy is taken in step by step.
+    """
+    ordered = np.sort(scores)
+    fence, count = max(float(ordered[(len(ordered) - 1) // 2]), MIN_FENCE), 0
+    while math.isfinite(fence) and (within := int(np.searchsorted(ordered, fence, "right"))) > count:
+        count, size = within, math.ceil(TAIL * within)
+        start = ordered[max(count - size - 1, 0)]
+        scale = np.mean(ordered[count - size : count] - start)
+        scale *= 1 + 3 / math.sqrt(size)  # three standard errors, since a few scores tell little about a tail
+        fence = max(fence, float(start + OUTLIER_FACTOR * scale * math.log(TAIL / min(fpr, DEFAULT_FPR))))
+    return fence
+
+
+def can_absorb(outliers: int, count: int, fpr: float) -> bool:
+    """Whether so few outliers take at most half of the false alarms allowed, and so hardly move the threshold."""
+    return outliers <= math.floor((count + 1) * _exact(fpr)) // 2
 
 
 def _exact(rate: float) -> Fraction:

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras_advdetect as kad
+from keras_advdetect import files
 from keras_advdetect.guard import load
 
 
 class Result(NamedTuple):
+    """What a command prints, as text or with `--json` as facts, and its exit code."""
+
     text: str
     facts: dict[str, Any]
     status: int = 0
@@ -30,7 +33,10 @@ def named(args: Namespace) -> Any:
 
 def check_writable(path: Path) -> None:
     """Fail now, rather than after the work."""
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if files.as_uri(path):
+        files.exists(path)  # fails if TensorFlow has no such file system
+        return
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise OSError(f"Cannot write the file {path}.")
 
@@ -43,11 +49,16 @@ def check_guard_path(path: Path) -> None:
 
 def saved(guard: kad.GuardedModel, path: Path) -> Result:
     guard.save(path)
-    card = guard.card
+    card, name = guard.card, files.as_uri(path) or str(path)
     text = (
-        f"Wrote {path}. It takes images of shape {card.pixels.shape} in {card.pixels}, "
+        f"Wrote {name}. It takes images of shape {card.pixels.shape} in {card.pixels}, "
         f"and is set for {100 * (card.fpr or 0):g}% false alarms on {card.calibration_images} images."
     )
+    if card.outliers:
+        text += (
+            f" Another {card.outliers} were left out, because they score like attacks or cannot be judged."
+            " If they are clean, calibrate with --keep-outliers."
+        )
     if card.memorised:
-        text += " They seem to be the classifier's training images: calibrate on new ones to catch more."
-    return Result(text, {"path": str(path), **card.public()})
+        text += " The images seem to be the classifier's training images: calibrate on new ones to catch more."
+    return Result(text, {"path": name, **card.printable()})

@@ -1,68 +1,172 @@
 """Sets a guard's threshold from clean images."""
 
+from __future__ import annotations
+
 import dataclasses
+import math
+import warnings
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from keras_advdetect import calibration
 from keras_advdetect.data import ImageSet
-from keras_advdetect.guard.card import Card
+from keras_advdetect.data.duplicates import perceptual_hashes
+from keras_advdetect.data.traffic import CleanTraffic
+from keras_advdetect.guard.wiring import CERTAIN
 from keras_advdetect.loading import memorization, read
 from keras_advdetect.progress import Verbose, progress
 
+if TYPE_CHECKING:
+    from keras_advdetect.guard.model import GuardedModel
+
+Rule = Callable[[np.ndarray], float]  # from the clean images' scores to a threshold
+
+MAX_IMAGES = 20_000  # at fpr=0.01, the rate then scatters by 7% of itself
+MIN_ALARMS = 20  # a lower rate reads more images, so that this many lie above the threshold
+MAX_OUTLIERS = 0.2  # a larger share is more likely another kind of picture than a few attacks, so it is refused
+ROUNDING = 1e-5  # the last bits of a score differ between batches and exports
+
+
+def read_unseen(
+    guard: GuardedModel,
+    ds: Any,
+    limit: int,
+    seed: int = 0,
+    *,
+    needed: int = 1,
+    calibrating: bool = False,
+    verbose: Verbose = False,
+) -> ImageSet:
+    """Up to `limit` distinct images of `ds`, read as in fitting, without near copies of those the guard has used.
+
+    The calibration images count as used, unless the guard is `calibrating` anew.
+    """
+    card = guard.card
+    calibrated_on = () if calibrating else card.calibrated_on
+    clean = read(
+        guard.classifier,
+        ds,
+        limit + len(card.fitted_on) + len(calibrated_on),
+        seed,
+        needed=needed,
+        split="test",
+        spec=card.pixels,
+        class_names=card.class_names,
+        verbose=verbose,
+    ).distinct(card.fitted_on, calibrated_on)
+    if not len(clean):
+        raise ValueError(
+            f"The guard has already seen every one of these images, or near copies of them ({clean.left_out}). "
+            "Give it new images."
+        )
+    return clean[:limit]
+
+
+def calibrate(guard: GuardedModel, ds: Any, fpr: float | None, keep_outliers: bool, verbose: Verbose) -> None:
+    """Set the threshold on the images of `ds` that the detectors did not learn from."""
+    if fpr is None:
+        fpr = guard.card.fpr or calibration.DEFAULT_FPR
+    needed = calibration.images_needed(fpr)
+    limit = max(MAX_IMAGES, MIN_ALARMS * needed)
+    clean = read_unseen(guard, ds, limit, needed=needed, calibrating=True, verbose=verbose)
+    if len(clean) < needed:
+        raise ValueError(
+            f"Too few images: fpr={fpr} needs at least {needed} distinct clean images to calibrate on. "
+            f"Received: {len(clean)} (left out as copies or near copies: {clean.left_out})"
+        )
+    calibrate_on(guard, clean, fpr, keep_outliers=keep_outliers, verbose=verbose)
+
+
+def calibrate_on(
+    guard: GuardedModel,
+    clean: ImageSet,
+    fpr: float | None,
+    rule: Rule | None = None,
+    *,
+    keep_outliers: bool = False,
+    verbose: Verbose = False,
+) -> None:
+    """Set the threshold on images that are known to be distinct and unseen: for `fpr`, or else by a paper's `rule`."""
+    found = _inspect(guard, clean, verbose)
+    # An image that the guard cannot judge is flagged at any threshold.
+    scores, fence = np.where(found["score"] < CERTAIN, found["detector_scores"].sum(1), np.inf), math.inf
+    if fpr is not None and len(guard.card.detectors) > 1 and not keep_outliers:  # a lone score has no known tail
+        fence = calibration.outlier_fence(scores, fpr)
+    kept = _without_outliers(scores, fence, fpr)
+    usable, scores = (clean, scores) if kept.all() else (clean[kept], scores[kept])
+    memorised = fpr is not None and memorization.memorised(guard.classifier, usable, found["logits"][kept])
+    samples = [scores, _warped_scores(guard, usable, verbose)] if memorised else [scores]
+    if fpr is None:
+        assert rule is not None
+        threshold = rule(scores)
+    elif len(scores) >= calibration.images_needed(fpr):
+        threshold = max(calibration.threshold(sample, fpr) for sample in samples)
+    else:  # too few are left for the conformal rank, and the fence lies above all of them
+        threshold = fence
+    if not math.isfinite(threshold):
+        raise ValueError(f"Too few images: the guard can judge only {len(scores)} of these, which sets no threshold.")
+    answers = {name: values[kept] for name, values in found.items()}
+    answers |= {"score": np.minimum(scores - threshold, CERTAIN), "is_adversarial": scores > threshold}
+    guard.set_threshold(threshold + ROUNDING * abs(threshold))
+    guard.card = dataclasses.replace(
+        guard.card,
+        fpr=fpr,
+        calibration_images=len(usable),
+        outliers=len(clean) - len(usable),
+        memorised=memorised,
+        traffic=CleanTraffic.measure(guard.card.pixels, usable.images, answers),
+        calibrated_on=tuple(perceptual_hashes(clean.images).tolist()),
+    )
+
+
+def _inspect(guard: GuardedModel, clean: ImageSet, verbose: Verbose) -> dict[str, np.ndarray]:
+    uncalibrated = not guard.card.calibration_images
+    if uncalibrated:  # such a guard scores every image as one that it cannot judge
+        guard.set_threshold(0.0)
+    try:
+        with progress("Calibrating", len(clean), verbose) as advance:
+            return guard.inspect(clean.images, advance)
+    finally:
+        if uncalibrated:
+            guard.set_threshold(-CERTAIN)
+
+
+def _warped_scores(guard: GuardedModel, clean: ImageSet, verbose: Verbose) -> np.ndarray:
+    rng = np.random.default_rng(0)
+    with progress("Calibrating on warped copies", len(clean), verbose) as advance:
+        parts = [guard.inspect(memorization.warped(part, rng))["detector_scores"] for part in clean.parts(advance)]
+    return np.concatenate(parts).sum(1)
+
+
+def _without_outliers(scores: np.ndarray, fence: float, fpr: float | None) -> np.ndarray:
+    """Which images to calibrate on. A few outliers stay in, so that on clean data the conformal rank is exact."""
+    kept = np.isfinite(scores) & (scores <= fence)
+    count = int(np.sum(~kept))
+    if not count or (fpr is not None and calibration.can_absorb(count, len(scores), fpr)):
+        return np.ones_like(kept)
+    found = f"{count} of the {len(scores)} calibration images score far above the rest, as attacked images do"
+    advice = "If they are clean, calibrate with `keep_outliers=True` (`--keep-outliers`)."
+    if np.all(np.isinf(scores[~kept])):
+        found = f"The guard cannot judge {count} of the {len(scores)} calibration images"
+        advice = "Check that they are in the guard's pixel range."
+    if count > MAX_OUTLIERS * len(scores):
+        raise ValueError(f"{found}. That is too many to leave out, so the threshold was not moved. {advice}")
+    warnings.warn(f"{found}. They were left out, and such images will be flagged. {advice}", stacklevel=5)
+    return kept
+
 
 class Calibration:
-    """The methods of `GuardedModel` that read clean images and set the threshold."""
+    def read(self: Any, ds: Any, limit: int, seed: int = 0, *, needed: int = 1, verbose: Verbose = False) -> ImageSet:
+        return read_unseen(self, ds, limit, seed, needed=needed, verbose=verbose)
 
-    card: Card
-    classifier: Any
-    inspect: Callable[..., dict[str, np.ndarray]]
-    set_threshold: Callable[[float], None]
+    def calibrate(
+        self: Any, ds: Any, fpr: float | None = None, *, keep_outliers: bool = False, verbose: Verbose = "auto"
+    ) -> Any:
+        calibrate(self, ds, fpr, keep_outliers, verbose)
+        return self
 
-    def read(self, ds: Any, limit: int, seed: int = 0, *, needed: int = 1, verbose: Verbose = False) -> ImageSet:
-        """Up to `limit` images of `ds`, read as they were in fitting, less any that the detectors learned from."""
-        card = self.card
-        clean = read(
-            self.classifier,
-            ds,
-            limit + len(card.fitted_on),
-            seed,
-            needed=needed,
-            split="test",
-            spec=card.pixels,
-            class_names=card.class_names,
-            verbose=verbose,
-        ).without(card.fitted_on)
-        if not len(clean):
-            raise ValueError("The guard was fitted on every one of these images. Give it images that it has not seen.")
-        return clean[:limit]
-
-    def calibrate(self, ds: Any, fpr: float = 0.01, *, verbose: Verbose = "auto") -> Self:
-        """Move the threshold so that at most `fpr` of clean images like those of `ds` are flagged."""
-        needed = calibration.images_needed(fpr)
-        clean = self.read(ds, max(20_000, 20 * needed), needed=needed, verbose=verbose)
-        return self.calibrate_by(lambda scores: calibration.threshold(scores, fpr), clean, fpr, verbose)
-
-    def calibrate_by(
-        self, rule: Callable[[np.ndarray], float], clean: ImageSet, fpr: float | None, verbose: Verbose = False
-    ) -> Self:
-        """Set the threshold to what `rule` makes of the clean scores."""
-        rng = np.random.default_rng(0)
-        with progress("Calibrating", len(clean), verbose) as advance:
-            found = self.inspect(clean.images, advance)
-        scores = [found["detector_scores"]]
-        if memorised := fpr is not None and memorization.memorised(self.classifier, clean, found["logits"]):
-            with progress("Calibrating on warped copies", len(clean), verbose) as advance:
-                parts = [
-                    self.inspect(memorization.warped(part, rng))["detector_scores"] for part in clean.parts(advance)
-                ]
-            scores.append(np.concatenate(parts))
-        threshold = max(rule(each.sum(1)) for each in scores)
-        if not np.isfinite(threshold):
-            raise ValueError("The guard's scores on these images are not finite, so no threshold can be set.")
-        # The last bits of a score differ between batches and exports. Keep the image at the threshold below it.
-        self.set_threshold(threshold + 1e-5 * abs(threshold))
-        self.card = dataclasses.replace(self.card, fpr=fpr, calibration_images=len(clean), memorised=memorised)
+    def calibrate_by(self: Any, rule: Rule, clean: ImageSet, fpr: float | None, verbose: Verbose = False) -> Any:
+        calibrate_on(self, clean, fpr, rule, verbose=verbose)
         return self

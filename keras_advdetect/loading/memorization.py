@@ -1,7 +1,7 @@
-"""Stand-ins for new images, where a user has only those that the classifier was trained on.
+"""Detects that a classifier was trained on the images given, and makes copies that it has not memorised.
 
-A classifier is surer of its training images than of new ones, so a threshold set on them would flag new ones too
-often. It is no surer of a warped training image, which can therefore take a new one's place.
+A classifier is more confident on its training images than on new ones, so a threshold set on them would flag new
+images too often. A slightly rotated and scaled training image gets about the confidence of a new one.
 """
 
 import numpy as np
@@ -11,29 +11,32 @@ from keras_advdetect.classifier.classifier import Classifier
 from keras_advdetect.data import corruptions
 from keras_advdetect.data.image_set import ImageSet
 
-RATIO = 3.5  # warping makes doubtful images two or three times as common among new ones, and more among learned ones
+LOW_MARGIN = 0.1  # of the median logit margin: below it, the classifier is wrong or unsure
+RATIO = 3.5  # warping makes low margins two or three times as common among new images, and more among training images
+PROBE_CHUNKS = 8  # about 2,000 small images, or 128 photos
 
 
 def warped(clean: ImageSet, rng: np.random.Generator) -> np.ndarray:
+    """The images, each rotated, scaled and shifted a little."""
     parts = (corruptions.warped(clean.spec.to_unit(part.images), rng) for part in clean.parts())
     return np.concatenate([clean.spec.from_unit(part) for part in parts])
 
 
 def memorised(classifier: Classifier, clean: ImageSet, logits: np.ndarray | None = None) -> bool:
-    """Whether the classifier is wrong or in doubt far more often on the images warped. Known `logits` spare a pass."""
-    clean = clean[: 8 * chunk_size(clean.spec.shape)]
+    """Whether warping the images makes low margins far more common. Passing their `logits` saves a pass."""
+    clean = clean[: PROBE_CHUNKS * chunk_size(clean.spec.shape)]
     logits = classifier.predict(clean.images) if logits is None else logits[: len(clean)]
-    plain = _leads(logits, clean.labels)
-    doubt, rng = 0.1 * np.median(plain), np.random.default_rng(0)
-    wanted, left = RATIO * (np.sum(plain < doubt) + 1) - 1, len(clean)
+    margins = _logit_margins(logits, clean.labels)
+    low, rng = LOW_MARGIN * np.median(margins), np.random.default_rng(0)
+    allowed, left = RATIO * (np.sum(margins < low) + 1) - 1, len(clean)
     for part in clean.parts():
-        if not 0 <= wanted < left:  # the rest cannot change the answer
+        if not 0 <= allowed < left:  # the rest cannot change the answer
             break
-        wanted -= np.sum(_leads(classifier.predict(warped(part, rng)), part.labels) < doubt)
+        allowed -= np.sum(_logit_margins(classifier.predict(warped(part, rng)), part.labels) < low)
         left -= len(part)
-    return bool(wanted < 0)
+    return bool(allowed < 0)
 
 
-def _leads(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _logit_margins(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     own = np.arange(logits.shape[1]) == labels[:, None]
     return logits[own] - np.where(own, -np.inf, logits).max(1)
