@@ -26,8 +26,8 @@ LEVELS = np.arange(1, 50) / 50  # of the quantiles that are kept
 class CleanTraffic:
     """Statistics of a guard's calibration images, for the query history and the drift alarm.
 
-    Two clean images *clash* if they get different classes, or the earlier one is flagged. The share of all pairs that
-    clash and lie within a small distance `r` is modelled as `share * (r / distance) ** dimension`.
+    The share of all pairs of clean images that get different classes and lie within a small distance `r` is modelled
+    as a power law, `share * (r / distance) ** dimension`.
 
     Attributes:
         key: The secret from which sketches are made, in hexadecimal digits.
@@ -48,8 +48,7 @@ class CleanTraffic:
         # The images are private, so their hash is a secret that a seeded fit can repeat.
         key = hashlib.sha256(images[:64].tobytes()).hexdigest()
         outlines = Sketcher(spec, key)(images[:MAX_IMAGES]).outlines
-        classes, flagged = (np.asarray(outputs[name])[:MAX_IMAGES] for name in ("class_id", "is_adversarial"))
-        tail = _closest_clashes(outlines, classes, flagged)
+        tail = _closest_pairs(outlines, np.asarray(outputs["class_id"])[:MAX_IMAGES])
         # Two quantiles, and not a likelihood, so that a few near copies among the images do not bend the fit.
         inner = (len(tail) - 1) // 10
         dimension = math.log(len(tail) / (inner + 1)) / max(math.log(tail[-1] / tail[inner]), 1e-3)
@@ -57,20 +56,19 @@ class CleanTraffic:
         return cls(key, float(tail[-1]), len(tail) / len(outlines) ** 2, max(dimension, 1), len(images), quantiles)
 
     def radius(self, held: int) -> float:
-        """The distance within which `FALSE_ALARMS` of clean images clash with one of `held` others."""
+        """The distance within which `FALSE_ALARMS` of clean images have one of another class, among `held`."""
         radius = self.distance * (FALSE_ALARMS / held / self.share) ** (1 / self.dimension)
         return min(max(radius, MIN_RADIUS), MAX_RADIUS)
 
 
-def _closest_clashes(outlines: np.ndarray, classes: np.ndarray, flagged: np.ndarray) -> np.ndarray:
-    """The smallest distances between images that clash, in rising order."""
+def _closest_pairs(outlines: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """The smallest distances between images of different classes, in rising order."""
     plain = outlines[:, 0]
     cosines = np.maximum(plain @ plain.T, outlines[:, 1] @ plain.T)
-    clash = (classes[:, None] != classes) | flagged
-    np.fill_diagonal(clash, False)
-    if not clash.any():  # with one class, all pairs give a radius that errs on the small side
-        clash = ~np.eye(len(classes), dtype=bool)
-    cosines = cosines[clash] if clash.any() else np.ones(1)
+    pairs = classes[:, None] != classes
+    if not pairs.any():  # with one class, all pairs give a radius that errs on the small side
+        pairs = ~np.eye(len(classes), dtype=bool)
+    cosines = cosines[pairs] if pairs.any() else np.ones(1)
     count = min(TAIL, len(cosines))
     nearest = np.sort(np.partition(cosines, -count)[-count:])[::-1].astype(np.float64)
     return np.sqrt(np.maximum(2 - 2 * nearest, 1e-12))
