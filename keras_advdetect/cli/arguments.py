@@ -5,13 +5,13 @@ from typing import Any
 
 import keras_advdetect as kad
 from keras_advdetect.cli import attack, calibrate, demo, evaluate, export, fit, scan, serve
-from keras_advdetect.cli.options import SHARED
+from keras_advdetect.cli.options import PREPROCESSING, SHARED
 
 
 def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(
         prog="keras-advdetect",
-        description=kad.__doc__,
+        description="Guard a Keras image classifier against adversarial inputs, measure the guard, and serve it.",
         epilog="Exit codes: 0 done, 1 a guard is past a limit given to `evaluate`, 2 bad input.",
     )
     root.add_argument("--version", action="version", version=kad.__version__)
@@ -26,8 +26,16 @@ def parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         each.set_defaults(run=run)
+        files = (
+            each.add_argument_group(
+                "preprocessing",
+                "How a picture file becomes the model's input. A guard remembers what it was fitted with.",
+            )
+            if set(shared) & set(PREPROCESSING)
+            else each
+        )
         for name in (*shared, "--json", "--quiet"):
-            each.add_argument(name, **SHARED[name])
+            (files if name in PREPROCESSING else each).add_argument(name, **SHARED[name])
         return each.add_argument
 
     for module in (demo, fit, calibrate, evaluate, scan, attack, export, serve):

@@ -4,15 +4,15 @@ from argparse import Namespace
 from pathlib import Path
 
 import keras_advdetect as kad
-from keras_advdetect.cli.common import Result, check_guard_path, named, saved
-from keras_advdetect.cli.options import NewCommand
+from keras_advdetect.cli.common import Result, check_guard_path, saved
+from keras_advdetect.cli.options import PREPROCESSING, NewCommand, preprocessing
 from keras_advdetect.fitting.assembly import PRESETS
 from keras_advdetect.guard import load
 
 
 def register(command: NewCommand) -> None:
     example = "model.keras pictures/ --output guard.keras"
-    add = command(fit, example, "model", "data", "--fpr", "--bounds", "--class-names", "--seed")
+    add = command(fit, example, "model", "data", "--fpr", "--bounds", "--class-names", "--seed", *PREPROCESSING)
     add("--output", "-o", type=Path, default="guard.keras", help="the guard to write (default: %(default)s)")
     add("--validation-data", help="clean images to set the threshold on (default: a part of the data)")
     add("--detectors", choices=PRESETS, default="default", help="which guard to build")
@@ -26,12 +26,14 @@ def fit(args: Namespace) -> Result:
         raise ValueError(f"The guard would replace the classifier {args.model}. Give another --output.")
     guard = kad.fit_detectors(
         load(args.model),
-        named(args),
+        args.data,
         validation_data=args.validation_data,
         fpr=args.fpr,
         detectors=args.detectors,
         taps=args.taps,
         bounds=args.bounds,
+        preprocessing=preprocessing(args),
+        class_names=args.class_names,
         seed=args.seed,
         verbose=not args.quiet,
     )

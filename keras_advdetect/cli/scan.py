@@ -15,16 +15,22 @@ import numpy as np
 import keras_advdetect as kad
 from keras_advdetect.backend.batching import chunk_size
 from keras_advdetect.cli.common import Result, check_writable, load_guard
-from keras_advdetect.cli.options import NewCommand
-from keras_advdetect.data import pictures
+from keras_advdetect.cli.options import PREPROCESSING, NewCommand, preprocessing
+from keras_advdetect.data import formats, pictures
 from keras_advdetect.data.input_spec import InputSpec
 from keras_advdetect.files import replacing
 from keras_advdetect.guard import OUTPUTS
 from keras_advdetect.progress import progress
+from keras_advdetect.serving.signatures import REFUSED
+
+ANSWERS = (*OUTPUTS, "score", "likely_class")
+COLUMNS = ("path", *OUTPUTS, "class_name", "error", "score", "likely_class")
+NAMED = 3  # of the files passed over, in the summary
+READERS = 2  # each may hold a picture of the largest size
 
 
 def register(command: NewCommand) -> None:
-    add = command(scan, "guard.keras uploads/ --output flags.csv", "guard", "--bounds")
+    add = command(scan, "guard.keras uploads/ --output flags.csv", "guard", "--bounds", *PREPROCESSING)
     add("folder", type=Path, help="pictures, at any depth, or one picture")
     add("--output", "-o", type=Path, required=True, help="the CSV file to write")
 
@@ -34,50 +40,79 @@ def scan(args: Namespace) -> Result:
     if not args.folder.exists():
         raise FileNotFoundError(f"{args.folder} does not exist.")
     check_writable(args.output)
-    if args.output.suffix.lower() in (".keras", *pictures.SUFFIXES):
+    if args.output.suffix.lower() in (".keras", *formats.SUFFIXES):
         raise ValueError(f"--output is the CSV file to write. Received: {args.output}")
     guard = load_guard(args.guard)
-    spec = dataclasses.replace(guard.card.pixels, bounds=args.bounds or guard.card.pixels.bounds)
-    if not (total := sum(1 for _ in pictures.find(args.folder))):
-        raise ValueError(f"{args.folder} holds no pictures ({', '.join(pictures.SUFFIXES)}).")
-    counts = collections.Counter(pictures=0, flagged=0, unreadable=0)
+    spec = guard.card.pixels
+    spec = dataclasses.replace(
+        spec, bounds=args.bounds or spec.bounds, preprocessing=preprocessing(args, spec.preprocessing)
+    )
+    spec.preprocessing.check_size(spec.shape[:2])
+    if not spec.takes_pictures:
+        raise ValueError(f"Picture files suit models with 1 or 3 channels. This guard takes {spec.shape}.")
+    total, others, examples = _count(args.folder)
+    skipped = f"Passed over {others} that are hidden or not pictures: {', '.join(examples)}"
+    skipped += " and more." if others > NAMED else "."
+    if not total:
+        raise ValueError(f"{args.folder} holds no pictures. {skipped if others else 'It is empty.'}")
+    counts = collections.Counter(pictures=0, flagged=0, unreadable=0, scaling_attacks=0, passed_over=others)
     with (
         replacing(args.output) as partial,
         partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
         progress("Scanning", total, not args.quiet) as advance,
     ):
-        writer = csv.DictWriter(file, ["path", *OUTPUTS, "class_name", "error"])
+        writer = csv.DictWriter(file, COLUMNS)
         writer.writeheader()
-        for row in _judged(guard, spec, pictures.find(args.folder)):
-            writer.writerow({key: _as_text(value) if isinstance(value, str) else value for key, value in row.items()})
-            counts.update(pictures=1, flagged=int(row["is_adversarial"]), unreadable=int("error" in row))
+        for row in _judged(guard, spec, formats.find(args.folder)):
+            writer.writerow({key: _as_cell(value) for key, value in row.items()})
+            counts.update(pictures=1, flagged=int(row["is_adversarial"]))
+            if "error" in row:
+                counts["scaling_attacks" if isinstance(row["error"], pictures.ScalingAttack) else "unreadable"] += 1
             advance(1)
-    text = "Flagged {flagged} of {pictures} pictures, {unreadable} of them as unreadable.".format(**counts)
-    return Result(f"{text} Wrote {args.output}.", {"path": str(args.output), **counts})
+    lines = ["Flagged {flagged} of {pictures} pictures, {unreadable} of them as unreadable".format(**counts)]
+    lines[0] += f" and {counts['scaling_attacks']} as image-scaling attacks." if counts["scaling_attacks"] else "."
+    if others:
+        lines.append(skipped)
+    return Result(" ".join([*lines, f"Wrote {args.output}."]), {"path": str(args.output), **counts})
+
+
+def _count(folder: Path) -> tuple[int, int, list[str]]:
+    """The number of pictures, the number of other entries, and the names of the first of those."""
+    total, others, examples = 0, 0, []
+    for file, is_picture in formats.walk(folder):
+        total, others = total + is_picture, others + (not is_picture)
+        if not is_picture and others <= NAMED:
+            examples.append(ascii(file.name))  # a name may hold a terminal's control codes
+    return total, others, examples
 
 
 def _judged(guard: kad.GuardedModel, spec: InputSpec, files: Iterator[Path]) -> Iterator[dict[str, Any]]:
-    def picture(file: Path) -> np.ndarray | str:
+    def image(file: Path) -> np.ndarray | ValueError:
         try:
-            return np.asarray(pictures.resize(pictures.read(file), spec.shape))
+            return pictures.model_input(file, spec)
         except ValueError as error:
-            return str(error)
+            return type(error)(str(error))  # without the traceback, which holds the whole picture
 
     names = guard.card.class_names
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(READERS) as pool:
         while batch := list(itertools.islice(files, chunk_size(spec.shape))):
-            loaded = list(pool.map(picture, batch))
-            good = np.array([each for each in loaded if not isinstance(each, str)], np.uint8)
-            outputs = guard.inspect(spec.from_pictures(good.reshape(-1, *spec.unit_shape)))
-            answers = zip(*(outputs[name].tolist() for name in OUTPUTS), strict=True)
+            loaded = list(pool.map(image, batch))
+            good = [each for each in loaded if isinstance(each, np.ndarray)]
+            outputs = guard.inspect(np.reshape(good, (-1, *spec.shape)))
+            answers = zip(*(outputs[name].tolist() for name in ANSWERS), strict=True)
             for file, each in zip(batch, loaded, strict=True):
-                if isinstance(each, str):
-                    yield {"path": str(file), "is_adversarial": True, "error": each}
+                row: dict[str, Any]
+                if isinstance(each, ValueError):
+                    row = {"is_adversarial": True, "score": REFUSED["score"], "error": each}
                 else:
-                    row = dict(zip(OUTPUTS, next(answers), strict=True))
-                    yield {"path": str(file), **row, "class_name": names[row["class_id"]] if names else ""}
+                    row = dict(zip(ANSWERS, next(answers), strict=True))
+                    row["class_name"] = names[row["class_id"]] if names else ""
+                yield {"path": str(file), **row}
 
 
-def _as_text(cell: str) -> str:
-    """A cell that no spreadsheet takes for a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
+def _as_cell(value: Any) -> Any:
+    """A number as it is, and text in a form that no spreadsheet takes for a formula."""
+    if isinstance(value, int | float):
+        return value
+    text = str(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text

@@ -1,4 +1,4 @@
-"""How a model's input relates to a picture."""
+"""The images that a model takes: their shape, type, range and channel order, and how files become such images."""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras import KerasTensor, layers
 
 from keras_advdetect.backend.types import Tensor
+from keras_advdetect.data.preprocessing import MAX_LEVEL, WHITE_LEVELS, Preprocessing
 
 Bounds = tuple[tuple[float, ...], tuple[float, ...]]  # lows and highs: one of each, or one for each channel
 
@@ -29,7 +30,7 @@ def to_8_bits(unit: Tensor) -> Tensor:
 
 
 def guess_bounds(images: np.ndarray) -> Bounds:
-    """The narrowest usual range that fits the images well, else each channel's own."""
+    """The narrowest usual range that the images fill a fair part of, or else each channel's own extremes."""
     low, high = float(images.min()), float(images.max())
     if not np.isfinite(high - low):
         return as_bounds((0, 1))  # any will do: `InputSpec.check` refuses such images
@@ -38,6 +39,8 @@ def guess_bounds(images: np.ndarray) -> Bounds:
         slack = 1e-5 * usual_high
         if usual_low - slack <= low and high <= usual_high + slack and reach >= least_reach:
             return as_bounds((usual_low, usual_high))
+    if low >= 0 and 255 < high <= MAX_LEVEL and np.array_equal(images[0], np.round(images[0])):
+        return as_bounds((0, next(level for level in WHITE_LEVELS if level >= high)))
     return own_bounds(images)
 
 
@@ -49,24 +52,37 @@ def own_bounds(images: np.ndarray) -> Bounds:
 
 @dataclasses.dataclass(frozen=True)
 class InputSpec:
-    """The images that a model takes. *Unit* images are the same as float32 `(N, H, W, C)` in [0, 1]."""
+    """The images that a model takes. The same images as float32 `(N, H, W, C)` in [0, 1] are called unit images.
+
+    Attributes:
+        shape: Of one image. Grey images may have no channel axis.
+        dtype: The type of the model's input.
+        bounds: The model's values for black and for white, once or for each channel.
+        bgr: Whether the model takes blue first, as OpenCV gives it.
+        preprocessing: How a picture file is brought to `shape`. A dict of its fields will do, as saved files have.
+    """
 
     shape: tuple[int, ...]
     dtype: str
     bounds: Bounds
     bgr: bool = False
+    preprocessing: Preprocessing = Preprocessing()
 
-    SLACK: ClassVar[float] = 0.1  # of the range: resizing and noise overshoot it a little, and a wrong scale by far
+    # The share of the range by which a pixel may lie outside it. Resizing overshoots by less, a wrong scale by more.
+    SLACK: ClassVar[float] = 0.1
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
         object.__setattr__(self, "bounds", as_bounds(self.bounds))
+        if isinstance(fields := self.preprocessing, dict):
+            object.__setattr__(self, "preprocessing", Preprocessing(**fields))
         if len(self.low) not in (1, self.unit_shape[2]):
             raise ValueError(f"`bounds` has {len(self.low)} channels, and the images have {self.unit_shape[2]}.")
 
     def __str__(self) -> str:
         low, high = (", ".join(f"{value:.4g}" for value in side) for side in self.bounds)
-        return (f"[{low}, {high}]" if len(self.low) == 1 else f"[({low}), ({high})]") + " as BGR" * self.bgr
+        text = f"[{low}, {high}]" if len(self.low) == 1 else f"[({low}), ({high})]"
+        return f"{text} as BGR" if self.bgr else text
 
     def check(self, images: np.ndarray, slack: float = 1e-4) -> None:
         """Refuse images that are not finite, or are outside the bounds by more than a share of the range."""
@@ -96,7 +112,7 @@ class InputSpec:
         return np.array(self.bounds[1], np.float32)
 
     def to_unit(self, images: Tensor) -> Tensor:
-        """Arrays stay arrays, and tensors stay tensors."""
+        """The model's images as unit images. Arrays stay arrays, and tensors stay tensors."""
         images = images[..., None] if len(self.shape) == 2 else images
         return (images - self.low) / (self.high - self.low)
 
@@ -113,12 +129,20 @@ class InputSpec:
         return layers.Reshape(self.shape)(_affine(unit, self.high - self.low, self.low))
 
     def from_pictures(self, pictures: Tensor) -> Tensor:
-        """The model's input for a batch of 8-bit pictures that have its size."""
-        unit = tf.reshape(tf.cast(pictures, tf.float32) / 255, (-1, *self.unit_shape))
+        """The model's input for RGB or grey pictures that have its size. Arrays stay arrays, and tensors tensors.
+
+        White is 65,535 in uint16 pictures, and 255 in any other.
+        """
+        white = np.float32(MAX_LEVEL if pictures.dtype == np.uint16 else 255)
+        if isinstance(pictures, np.ndarray):
+            unit, rounded = (pictures.astype(np.float32) / white).reshape(-1, *self.unit_shape), np.round
+        else:
+            unit, rounded = tf.reshape(tf.cast(pictures, tf.float32) / white, (-1, *self.unit_shape)), tf.round
         images = self.from_unit(unit[..., ::-1] if self.bgr else unit)
-        return images if "float" in self.dtype else tf.round(images)
+        return images if "float" in self.dtype else rounded(images)
 
     def to_pictures(self, images: np.ndarray) -> np.ndarray:
+        """The model's images as 8-bit RGB or grey pictures, `(N, H, W, C)`."""
         unit = np.clip(self.to_unit(images), 0, 1)
         return np.round(255 * (unit[..., ::-1] if self.bgr else unit)).astype(np.uint8)
 
@@ -129,8 +153,8 @@ def _affine(images: KerasTensor, scale: np.ndarray, offset: np.ndarray) -> Keras
     return layers.Rescaling(scale.squeeze().tolist(), offset.squeeze().tolist(), dtype="float32")(images)
 
 
-def usual_scalings(shape: tuple[int, ...], dtype: str) -> list[InputSpec]:
-    """The ways in which models commonly take 8-bit pictures."""
+def usual_scalings(shape: tuple[int, ...], dtype: str, white_level: int | None = None) -> list[InputSpec]:
+    """The ways in which models commonly take pictures, the commonest first. 16-bit ones have a `white_level`."""
     ranges: list[Any] = [(0, 1), (0, 255), (-1, 1)] if "float" in dtype else [(0, 255)]
     channels = (*shape, 1)[2]
     # Means and deviations of ImageNet and CIFAR-10, or of MNIST.
@@ -141,8 +165,14 @@ def usual_scalings(shape: tuple[int, ...], dtype: str) -> list[InputSpec]:
     if "float" in dtype:
         ranges += [(-np.divide(mean, std), (1 - np.array(mean)) / std) for mean, std in standards.get(channels, [])]
     scalings = [InputSpec(shape, dtype, bounds) for bounds in ranges]
+    if white_level and dtype != "uint8":
+        # The files' own values, or those divided as if the files had more bits than they use.
+        tops = [top * white_level / level for level in WHITE_LEVELS if level > white_level for top in (1, 255)]
+        tops = [white_level, *tops] if "float" in dtype else [white_level]
+        scalings += [InputSpec(shape, dtype, as_bounds((0, top))) for top in tops]
     if channels == 3:
         caffe = np.array([103.939, 116.779, 123.68])
         scalings += [InputSpec(shape, dtype, as_bounds(bounds), bgr=True) for bounds in ranges[:2]]
-        scalings += [InputSpec(shape, dtype, as_bounds((-caffe, 255 - caffe)), bgr=True)] * ("float" in dtype)
+        if "float" in dtype:
+            scalings.append(InputSpec(shape, dtype, as_bounds((-caffe, 255 - caffe)), bgr=True))
     return scalings

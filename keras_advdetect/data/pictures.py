@@ -1,91 +1,198 @@
-"""Picture files, as people have them."""
+"""From a picture file to a model's input. Pillow decodes it, and its pixels are the reference for every other route."""
 
+import contextlib
 import functools
+import io
 import os
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import tensorflow as tf
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
+from keras_advdetect.data import formats
+from keras_advdetect.data.input_spec import InputSpec
+from keras_advdetect.data.preprocessing import MAX_LEVEL, Preprocessing
 from keras_advdetect.files import PathLike
 
+File = PathLike | bytes | BinaryIO | Image.Image
+
 MAX_PIXELS = 64_000_000
-FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "TIFF", "GIF")
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".webp", ".tif", ".tiff", ".gif")
+MAX_SIDE = 32_768  # resizing holds a strip as long as the picture, however thin that is
+MAX_BYTES = 512 << 20
+TOO_LARGE = f"the picture has more than {MAX_PIXELS:,} pixels, or a side of more than {MAX_SIDE:,}"
 
 
-def find(folder: PathLike) -> Iterator[Path]:
-    """The pictures below `folder`, in order of name. Hidden files and other strays are passed over."""
-    if Path(folder).is_file():  # it was named, so its suffix does not matter
-        yield Path(folder)
-        return
-    visited = set()
-    for parent, folders, names in os.walk(folder, followlinks=True, onerror=_raise):
-        visited.add(os.path.realpath(parent))
-        folders[:] = sorted(
-            name for name in folders if not is_stray(name) and os.path.realpath(Path(parent, name)) not in visited
-        )
-        yield from (
-            Path(parent, name) for name in sorted(names) if not is_stray(name) and name.lower().endswith(SUFFIXES)
-        )
+class ScalingAttack(ValueError):
+    """The few pixels that the resize reads show another picture than the file does."""
 
 
-def is_stray(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+def model_input(file: File, spec: InputSpec) -> np.ndarray:
+    """The float32 image that a model with this `spec` gets for a path, a file's bytes or an open file.
+
+    Raises:
+        ValueError: With the reason, if the file cannot be judged. For an image-scaling attack it is a `ScalingAttack`.
+    """
+    return spec.from_pictures(load(file, spec.shape, spec.preprocessing.for_range(spec.bounds)))[0]
 
 
-def read(file: PathLike | BinaryIO) -> np.ndarray:
-    """An upright 8-bit RGB array. Transparency is dropped, as TensorFlow and Keras drop it."""
-    try:
-        with Image.open(file, formats=FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            upright = ImageOps.exif_transpose(image)
-            if upright.mode == "F":
-                raise ValueError("its pixels are floats, whose range is unknown")
-            if upright.mode.startswith("I"):  # Pillow's own conversion clips 16 bits instead of scaling them
-                upright = Image.fromarray((np.asarray(upright).clip(0, 65535) >> 8).astype(np.uint8))
-            return np.asarray(upright.convert("RGBA" if upright.mode == "P" else "RGB"))[..., :3]
-    except Image.DecompressionBombError:
-        raise ValueError(f"the picture has more than {MAX_PIXELS:,} pixels") from None
-    except Image.UnidentifiedImageError:
-        raise ValueError(f"the file is not a picture in one of the formats {', '.join(FORMATS)}") from None
-    except Exception as error:  # Pillow's decoders raise many kinds
-        raise ValueError(f"the picture cannot be read: {error}") from error
+def full_size(file: File, spec: InputSpec) -> np.ndarray:
+    """The picture before it is resized: float32 `(H, W, C)` in [0, 1], with the model's channels in its order."""
+    picture = _opaque(decode(file), spec.preprocessing.for_range(spec.bounds))
+    unit = picture / np.float32(np.iinfo(picture.dtype).max)
+    if unit.shape[2] > spec.unit_shape[2]:
+        return tf.image.rgb_to_grayscale(unit).numpy().clip(0, 1)
+    unit = np.broadcast_to(unit, (*unit.shape[:2], spec.unit_shape[2]))
+    return np.array(unit[..., ::-1] if spec.bgr else unit)
 
 
-def resize(picture: Any, shape: Sequence[int]) -> Any:
-    """An 8-bit RGB picture at the size of a model that takes `shape`, and grey if the model is."""
+def load(file: File | np.ndarray, shape: Sequence[int], preprocessing: Preprocessing) -> np.ndarray:
+    """A file, or what `decode` made of it, at a model's `shape`. It is uint8, or uint16 with white at 65,535."""
     height, width, channels = (*shape, 1)[:3]
     if channels not in (1, 3):
         raise ValueError(f"Picture files suit models with 1 or 3 channels. This one takes {tuple(shape)}.")
-    fits = isinstance(picture, np.ndarray) and picture.shape[:2] == (height, width)
-    if fits and (channels == 3 or np.all(picture == picture[..., :1])):
-        return picture[..., :channels]  # a call to TensorFlow costs more than a small classifier does
-    return _resizer(height, width, channels)(tf.convert_to_tensor(picture))
+    picture = _opaque(file if isinstance(file, np.ndarray) else decode(file), preprocessing)
+    if picture.shape == (height, width, channels) and _keeps_pixels(preprocessing):
+        return picture  # a call to TensorFlow costs more than a small classifier does
+    prepare = _compiled(preprocessing, (height, width, channels), picture.dtype.name, picture.shape[2])
+    prepared, attacked = prepare(tf.constant(picture))
+    if attacked:
+        raise ScalingAttack("the pixels that the resize reads are unlike the rest, as in an image-scaling attack")
+    return prepared.numpy()
 
 
-def load(file: PathLike, shape: Sequence[int]) -> np.ndarray:
-    """A picture at a model's size. An error names the file."""
+def decode(file: File) -> np.ndarray:
+    """The upright pixels `(H, W, C)` of a file: grey, RGB or RGBA, as uint8 or uint16. Its size is checked first."""
     try:
-        return np.asarray(resize(read(file), shape))
-    except ValueError as error:
-        raise ValueError(f"{file}: {error}") from None
+        if isinstance(file, Image.Image):
+            return _pixels(ImageOps.exif_transpose(file))
+        with _opened(file) as stream:
+            return _decode(stream)
+    except Image.DecompressionBombError:
+        raise ValueError(TOO_LARGE) from None
+    except _Refusal as refusal:
+        raise ValueError(str(refusal)) from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise ValueError(f"the picture cannot be read: {getattr(error, 'strerror', None) or error}") from error
 
 
-@functools.cache
-def _resizer(height: int, width: int, channels: int) -> Callable[[tf.Tensor], tf.Tensor]:
-    """As one graph, since for a small picture the calls to its steps cost more than their work."""
+def has_16_bits(file: File | np.ndarray) -> bool:
+    """Whether a picture has more than 8 bits in a channel. Only the header of a file is read."""
+    if isinstance(file, np.ndarray):
+        return file.dtype == np.uint16
+    if isinstance(file, Image.Image):
+        return file.mode.startswith("I")
+    with contextlib.suppress(Exception), _opened(file) as stream:  # `decode` will say what is wrong with it
+        png = formats.is_16_bit_png(stream.read(formats.HEADER_BYTES))
+        return png or Image.open(stream, formats=formats.READABLE).mode.startswith("I")
+    return False
 
-    def resized(picture: tf.Tensor) -> tf.Tensor:
-        picture = tf.image.resize(picture, (height, width), antialias=True)
-        return tf.saturate_cast(tf.round(picture if channels == 3 else tf.image.rgb_to_grayscale(picture)), tf.uint8)
 
-    return tf.function(resized, autograph=False).get_concrete_function(tf.TensorSpec((None, None, 3), tf.uint8))
+def contents(file: Any) -> bytes:
+    """The bytes of an open file from its start, as Pillow reads it, and no more than shows that it is too large."""
+    if isinstance(file, io.TextIOBase):
+        raise TypeError('A picture file must be open for binary reading, with the mode "rb".')
+    with contextlib.suppress(AttributeError, OSError):  # a network stream cannot seek
+        file.seek(0)
+    return file.read(MAX_BYTES + 1)
 
 
-def _raise(error: OSError) -> None:
-    raise error
+class _Refusal(Exception):
+    """A reason that needs no further words."""
+
+
+@contextlib.contextmanager
+def _opened(file: Any) -> Iterator[BinaryIO]:
+    if isinstance(file, str | os.PathLike):
+        with open(file, "rb") as stream:
+            yield stream
+    else:
+        yield io.BytesIO(file if isinstance(file, bytes | bytearray | memoryview) else contents(file))
+
+
+def _decode(stream: BinaryIO) -> np.ndarray:
+    header = stream.read(formats.HEADER_BYTES)
+    if stream.seek(0, os.SEEK_END) > MAX_BYTES:
+        raise _Refusal(f"the file has more than {MAX_BYTES >> 20} MiB")
+    try:
+        image = Image.open(stream, formats=formats.READABLE)
+    except Image.UnidentifiedImageError:
+        raise _Refusal(formats.why_unreadable(header)) from None
+    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+        raise _Refusal(TOO_LARGE)
+    if formats.is_16_bit_png(header) and not image.mode.startswith("I"):
+        # Pillow keeps only the high byte of 16-bit colour, which for 12-bit data leaves 16 levels.
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        stream.seek(0)
+        channels = 4 if image.has_transparency_data else 3
+        return np.asarray(upright(tf.io.decode_png(stream.read(), channels, tf.uint16), orientation))
+    wide_tiff = image.format == "TIFF" and np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 1)) > 8
+    ImageOps.exif_transpose(image, in_place=True)
+    pixels = _pixels(image)
+    if wide_tiff and pixels.dtype == np.uint8 and pixels[..., :3].max() < 64:
+        raise _Refusal("only the top 8 bits of a 16-bit colour TIFF can be read, and this one needs more: use PNG")
+    return pixels
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    if image.mode == "F":
+        raise _Refusal("the pixels are floats, whose range is unknown")
+    if image.mode.startswith("I"):  # Pillow's own conversions would clip these to 255
+        values = np.asarray(image)[..., None]
+        if values.min() < 0 or values.max() > MAX_LEVEL:
+            raise _Refusal("the pixels do not fit in 16 bits")
+        grey = values.astype(np.uint16)
+        if "transparency" not in image.info:
+            return grey
+        return np.dstack([grey, grey, grey, (grey != image.info["transparency"]) * np.uint16(MAX_LEVEL)])
+    mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
+    return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+
+
+def upright(picture: Any, orientation: Any) -> Any:
+    """A tensor `(H, W, C)` turned as its EXIF orientation, from 1 to 8, asks."""
+    for orientations, turn in (
+        ([5, 6, 7, 8], lambda x: tf.transpose(x, (1, 0, 2))),
+        ([2, 3, 6, 7], lambda x: tf.reverse(x, [1])),
+        ([3, 4, 7, 8], lambda x: tf.reverse(x, [0])),
+    ):
+        wanted = tf.reduce_any(tf.equal(orientation, orientations))
+        picture = tf.cond(wanted, functools.partial(turn, picture), functools.partial(tf.identity, picture))
+    return picture
+
+
+def to_full_scale(picture: Any, white_level: int) -> Any:
+    """A 16-bit tensor with its colours stretched so that `white_level` becomes 65,535. Its opacity is kept."""
+    gains = [MAX_LEVEL / white_level] * 3 + [1.0]
+    return tf.saturate_cast(tf.round(tf.cast(picture, tf.float32) * gains[: picture.shape[2]]), tf.uint16)
+
+
+def _opaque(picture: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """Grey or RGB, with white at the top of its type."""
+    white_level = preprocessing.white_level or MAX_LEVEL
+    if picture.dtype == np.uint16 and white_level < MAX_LEVEL:
+        if (brightest := picture[..., :3].max()) > white_level:
+            raise ValueError(f"the picture has values up to {brightest}, above the `white_level` of {white_level}")
+        picture = to_full_scale(picture, white_level).numpy()
+    if picture.shape[2] < 4 or picture[..., 3].min() == np.iinfo(picture.dtype).max:
+        return picture[..., :3]
+    return _compiled_background(preprocessing, picture.dtype.name)(tf.constant(picture)).numpy()
+
+
+def _keeps_pixels(preprocessing: Preprocessing) -> bool:
+    """Whether a picture that already has the model's size comes out as it went in."""
+    return not preprocessing.resize_to and preprocessing.interpolation not in ("gaussian", "mitchellcubic")
+
+
+# Each is one graph, since for a small picture the calls to its steps would cost more than their work.
+@functools.lru_cache(64)
+def _compiled(preprocessing: Preprocessing, shape: tuple[int, ...], dtype: str, channels: int) -> Callable[..., Any]:
+    function = tf.function(lambda picture: preprocessing.prepare(picture, shape), autograph=False)
+    return function.get_concrete_function(tf.TensorSpec((None, None, channels), dtype))
+
+
+@functools.lru_cache(64)
+def _compiled_background(preprocessing: Preprocessing, dtype: str) -> Callable[..., Any]:
+    function = tf.function(lambda picture: preprocessing.on_background(picture), autograph=False)
+    return function.get_concrete_function(tf.TensorSpec((None, None, 4), dtype))

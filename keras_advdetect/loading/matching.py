@@ -14,15 +14,29 @@ from keras_advdetect.data.image_set import ImageSet
 from keras_advdetect.data.input_spec import InputSpec, own_bounds, usual_scalings
 from keras_advdetect.progress import Verbose, progress
 
-MIN_ALIKE = 5  # images of one label that must get the same answer, before that answer says anything of the label
+# A label maps to an answer if at least so many of its images get that answer, and at least this share of them.
+MIN_ALIKE = 5
+MIN_MAJORITY = 0.55
+IMAGES_PER_CLASS = 12  # are classified to check the label order, so that most classes reach MIN_ALIKE
+MIN_KEPT = 0.25  # a class with this accuracy has not traded places with another
+# Skill is accuracy on a scale from chance, 0, to perfect, 1. These limits are loose, to stop only clear mistakes.
+GOOD_SKILL = 0.5  # above it, nothing is wrong
+WEAK_SKILL = 0.15  # above it, a classifier that no other scaling helps is merely weak
+CLEAR_GAIN = 0.3  # the skill that another scaling must add to be named as the cause
+GOOD_ACCURACY = 0.9  # on data with one dominant class, skill says little
+MIN_JUDGED = 20  # images, below which accuracy is mostly luck
+HOPELESS = 0.4  # a scaling that is this far behind in accuracy is not tried on more pictures
 
 
 def best_scaling(
-    classifier: Classifier, pictures: np.ndarray, labels: np.ndarray | None, verbose: Verbose
+    classifier: Classifier, pictures: np.ndarray, labels: np.ndarray | None, white_level: int | None, verbose: Verbose
 ) -> InputSpec:
-    """The usual way to scale 8-bit pictures under which the classifier does best."""
+    """The usual scaling under which the classifier is most accurate, for pictures whose white is 255.
+
+    `white_level` is what white was in their files, if those have 16 bits.
+    """
     shape, count = pictures.shape[1:], _probe_size(pictures)
-    scalings = usual_scalings(shape, classifier.dtype)
+    scalings = usual_scalings(shape, classifier.dtype, white_level)
     if classifier.bounds:
         orders = (False, True) if shape[2:] == (3,) else (False,)
         scalings = [InputSpec(shape, classifier.dtype, classifier.bounds, bgr) for bgr in orders]
@@ -41,27 +55,29 @@ def best_scaling(
 
 def check(classifier: Classifier, clean: ImageSet, names: Sequence[str] | None, verbose: Verbose) -> None:
     """Stop if the labels are in another order, or the classifier is near chance, and name the likely cause."""
-    probe = clean[: _probe_size(clean.images)]
-    answers, count = classifier.predict(probe.images).argmax(1), classifier.num_classes
-    _check_order(probe.labels, answers, names)
+    count, size = classifier.num_classes, _probe_size(clean.images)
+    many = clean[: max(size, IMAGES_PER_CLASS * len(np.unique(clean.labels)))]
+    answers = classifier.predict(many.images).argmax(1)
+    _check_order(many.labels, answers, names)
+    probe, answers = many[:size], answers[:size]
     accuracy = float(np.mean(answers == probe.labels))
     # What the same answers would score if they had nothing to do with the images.
     chance = float(np.mean(np.bincount(answers, minlength=count)[probe.labels])) / len(probe)
     skill = (accuracy - chance) / max(1 - chance, 1e-6)
-    if skill > 0.5 or accuracy > 0.9 or len(probe) < 20:
+    if skill > GOOD_SKILL or accuracy > GOOD_ACCURACY or len(probe) < MIN_JUDGED:
         return
     # Stretched over their own range, since images that were scaled twice fill little of their bounds.
     pictures = dataclasses.replace(probe.spec, bounds=own_bounds(probe.images)).to_pictures(probe.images)
     scalings = usual_scalings(probe.spec.shape, classifier.dtype)
     scores = _accuracies(classifier, scalings, pictures, probe.labels, verbose)
     best = scalings[int(np.argmax(scores))]
-    if max(scores) > accuracy + 0.3 * (1 - chance):
+    if max(scores) > accuracy + CLEAR_GAIN * (1 - chance):
         cause = "channel order" if best.bgr != probe.spec.bgr else "pixel range"
         cause = f"The likely cause is the {cause}: it gets {max(scores):.0%} right with images in {best}."
-    elif skill > 0.15:
+    elif skill > WEAK_SKILL:
         return  # a weak classifier, rather than a mistake
     else:
-        cause = "Check the pixel range, the channel order and the label order, and that the model is trained."
+        cause = "Check the pixel range, the preprocessing and the label order, and that the model is trained."
     raise ValueError(
         f"The classifier is near chance on this data, with {accuracy:.0%} right on values from "
         f"{probe.images.min():.3g} to {probe.images.max():.3g}. {cause}"
@@ -69,11 +85,11 @@ def check(classifier: Classifier, clean: ImageSet, names: Sequence[str] | None, 
 
 
 def _check_order(labels: np.ndarray, answers: np.ndarray, names: Sequence[str] | None) -> None:
-    """A weak classifier merges classes. Only labels in another order make classes trade places."""
+    """Stop if classes trade places. A weak classifier merges classes, but only a wrong label order swaps them."""
     usual = {}
     for label in np.unique(labels).tolist():
         votes = np.bincount(answers[labels == label])
-        usual[label] = int(votes.argmax()) if votes.max() >= max(MIN_ALIKE, 0.55 * votes.sum()) else None
+        usual[label] = int(votes.argmax()) if votes.max() >= max(MIN_ALIKE, MIN_MAJORITY * votes.sum()) else None
     taken = list(usual.values())
     moved = {label: answer for label, answer in usual.items() if answer is not None and answer != label}
     moved = {label: answer for label, answer in moved.items() if taken.count(answer) == 1}
@@ -86,7 +102,7 @@ def _check_order(labels: np.ndarray, answers: np.ndarray, names: Sequence[str] |
     message = f"The label order is not the model's: it mostly answers {found}."
     if names:
         order = {moved.get(label, label): name for label, name in enumerate(names)}
-        message += " Give the classes in the model's order, with `--class-names` or `Folder`."
+        message += " Give the classes in the model's order, with `class_names` or `--class-names`."
         if sorted(order) == list(range(len(names))):
             message += f" That seems to be: {shlex.join(order[index] for index in sorted(order))}"
     raise ValueError(message)
@@ -94,7 +110,7 @@ def _check_order(labels: np.ndarray, answers: np.ndarray, names: Sequence[str] |
 
 def _keeps(label: int, labels: np.ndarray, answers: np.ndarray) -> bool:
     """Whether the classifier has a fair share of this label's images right."""
-    return bool(np.sum(answers[labels == label] == label) > 0.25 * np.sum(labels == label))
+    return bool(np.sum(answers[labels == label] == label) > MIN_KEPT * np.sum(labels == label))
 
 
 def _probe_size(images: np.ndarray) -> int:
@@ -112,7 +128,7 @@ def _accuracies(
     cut, scores = max(len(pictures) // 4, 1), []
     with progress("Finding the model's pixel range", len(scalings), verbose) as advance:
         trials = [right(scaling, slice(cut)) for scaling in scalings]
-        least = np.mean(trials, 1).max() - 0.4
+        least = np.mean(trials, 1).max() - HOPELESS
         for scaling, trial in zip(scalings, trials, strict=True):
             hopeful = trial.mean() >= least
             scores.append(float(np.mean([*trial, *right(scaling, slice(cut, None))])) if hopeful else 0.0)
