@@ -21,7 +21,7 @@ from PIL import Image
 import keras_advdetect as kad
 from benchmarks import common, tally
 from keras_advdetect.backend.batching import batch_size
-from keras_advdetect.data import pictures
+from keras_advdetect.data import formats, pictures
 from keras_advdetect.files import replacing
 
 a = kad.attacks
@@ -84,7 +84,7 @@ def _prepared(case: Case, job: str) -> Iterator[tuple[Callable[[], Any], int]]:
         model = kad.guard.load(case.model)
         yield lambda: kad.fit_detectors(model, case / "fit", seed=0).save(case / "guard.keras"), 0
         return
-    guard, files = kad.guard.load(case / "guard.keras"), list(pictures.find(case / "test"))
+    guard, files = kad.guard.load(case / "guard.keras"), list(formats.find(case / "test"))
     spec = guard.card.pixels
     if attack := next((each for each in ATTACKS if type(each).__name__ == name), None):
         few = guard.read(case / "test", case.attacked)
@@ -100,8 +100,9 @@ def _prepared(case: Case, job: str) -> Iterator[tuple[Callable[[], Any], int]]:
         yield calls[name], 0
     else:
         images = np.empty((len(files), *spec.shape), np.float32)
-        for row, file in enumerate(files * (interface != "files over gRPC")):
-            images[row] = spec.from_pictures(pictures.load(file, spec.shape))[0]
+        if interface != "files over gRPC":
+            for row, file in enumerate(files):
+                images[row] = pictures.model_input(file, spec)
         with _predictor(case, guard, interface) as predict:
             yield lambda: predict(files if interface == "files over gRPC" else images), len(files)
 

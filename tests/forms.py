@@ -1,5 +1,7 @@
 """One trained network in each form that users bring. A form gives a model, and maps unit images to its input."""
 
+import tempfile
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -19,6 +21,11 @@ def body(model):
 
 def stack(*parts, shape=SHAPE, dtype="float32"):
     return keras.Sequential([keras.Input(shape, dtype=dtype), *parts])
+
+
+def functional(function):
+    images = keras.Input(SHAPE)
+    return keras.Model(images, function(images))
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -48,6 +55,28 @@ def mixed_precision(model):
     for layer in copy.layers:
         layer.dtype_policy = "mixed_bfloat16"
     return stack(copy, layers.Activation("softmax", dtype="float32"))
+
+
+@keras.saving.register_keras_serializable("tests")
+def to_bytes(images):
+    return tf.cast(tf.round(images * 255), tf.uint8)
+
+
+def quantised_ensemble(model):
+    """An average of the model and its int8 copy, behind a cast to uint8."""
+    small = body(model)
+    small.quantize("int8")
+    members = model, stack(small, layers.Softmax())
+    average = functional(lambda x: layers.Average()([member(x) for member in members]))
+    return stack(layers.Lambda(to_bytes), layers.Rescaling(1 / 255), average)
+
+
+def saved_model(model):
+    folder = tempfile.TemporaryDirectory()
+    model.export(folder.name, verbose=False)
+    loaded = stack(layers.TFSMLayer(folder.name))
+    loaded.folder = folder  # it is deleted with the model
+    return loaded
 
 
 def same(images):
@@ -83,7 +112,13 @@ FORMS = {
         lambda x: (x - np.float32(0.13)) / np.float32(0.3),
     ),
     "mixed precision": (mixed_precision, same),
+    "uint8 inside, int8, ensemble": (quantised_ensemble, same),
+    "SavedModel": (saved_model, same),
     "untraceable": (lambda m: built(RawTensorFlow(body(m))), same),
     "python lambda, -1 to 1": (lambda m: stack(layers.Lambda(lambda x: x / 2 + 0.5), m), lambda x: 2 * x - 1),
 }
-UNSAVABLE = {"untraceable": "RawTensorFlow needs", "python lambda, -1 to 1": "Python lambda"}
+UNSAVABLE = {
+    "SavedModel": "TFSMLayer, which Keras does not load in safe mode",
+    "untraceable": "RawTensorFlow needs",
+    "python lambda, -1 to 1": "Python lambda",
+}

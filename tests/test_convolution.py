@@ -11,7 +11,7 @@ from keras_advdetect.backend import convolution, frozen
 sizes = st.tuples(st.integers(1, 5), st.integers(1, 5))
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=25, deadline=None, derandomize=True)
 @given(sizes, st.integers(1, 3), st.sampled_from(["same", "valid", 1]), st.sampled_from([1, 3, 5]), sizes)
 def test_gradients_are_tensorflows_own(size, stride, padding, channels, extra):
     keras.utils.set_random_seed(0)

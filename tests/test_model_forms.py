@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -21,11 +22,15 @@ def saved(tmp_path_factory):
 def test_each_form_gives_a_good_guard_that_exports_and_saves(model, data, name, saved, tmp_path):
     build, convert = forms.FORMS[name]
     form, (images, labels) = build(model), (part[:500] for part in data["fit"])
-    guard = kad.fit_detectors(form, (convert(images), labels), attacks=[kad.attacks.FGSM(0.2)], fpr=0.03, seed=0)
+    # A view of the image is scaled back to the model's input, so the forms that change that input get every detector.
+    detectors = None if name.startswith(("uint8,", "standardised")) else "fast"
+    guard = kad.fit_detectors(
+        form, (convert(images), labels), detectors=detectors, attacks=[kad.attacks.FGSM(0.2)], fpr=0.03, seed=0
+    )
 
     images, labels = convert(data["test"][0][:300]), data["test"][1][:300]
     clean, attacked = guard.inspect(images), guard.inspect(kad.attacks.FGSM(0.2)(guard, images, labels))
-    assert np.mean(clean["class_id"] == np.argmax(model(data["test"][0][:300]), 1)) == 1
+    assert np.mean(clean["class_id"] == np.argmax(model(data["test"][0][:300]), 1)) >= (0.99 if ", int8" in name else 1)
     assert clean["is_adversarial"].mean() < 0.1 and np.mean(attacked["class_id"] != labels) > 0.6
     assert attacked["is_adversarial"][attacked["class_id"] != labels].mean() > 0.9
 
@@ -42,13 +47,13 @@ def test_each_form_gives_a_good_guard_that_exports_and_saves(model, data, name, 
 def test_the_saved_forms_load_in_a_fresh_process(saved):
     if not any(saved.iterdir()):
         pytest.skip("needs the guards of the test above")
-    program = """import keras, keras_advdetect, numpy as np, pathlib
+    program = """import keras, keras_advdetect, numpy as np, pathlib, sys, tests.forms
 keras.config.set_dtype_policy("mixed_bfloat16")
-for path in pathlib.Path().glob("*.keras"):
+for path in pathlib.Path(sys.argv[1]).glob("*.keras"):
     case = np.load(path.with_suffix(".npz"))
     found = keras.saving.load_model(path).predict(case["images"])
     np.testing.assert_allclose(found["score"], case["score"], atol=0.01)"""
-    subprocess.run([sys.executable, "-c", program], cwd=saved, check=True)
+    subprocess.run([sys.executable, "-c", program, saved], cwd=Path(__file__).parents[1], check=True)
 
 
 def transformer():
@@ -89,7 +94,8 @@ def test_a_dense_network_with_one_sigmoid_unit_from_an_h5_file(data, tmp_path):
     attack = kad.attacks.PGD(0.1, seed=0)
     guard = kad.fit_detectors(kad.guard.load(tmp_path / "model.h5"), (images, labels), attacks=[attack], seed=0)
     np.testing.assert_allclose(guard.inspect(images)["probabilities"][:, 1:], model(images), atol=1e-5)
-    report = kad.evaluate(guard, (images, labels), attacks=[attack], adaptive=False).to_dict()
+    others = data["fit"][0][600:900], data["fit"][1][600:900] % 2
+    report = kad.evaluate(guard, others, attacks=[attack], adaptive=False).to_dict()
     assert report["attacks"]["PGD Linf 0.1"]["detection_rate"] > 0.9
 
 

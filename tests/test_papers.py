@@ -92,12 +92,16 @@ def test_observers_are_the_rest_of_the_classifier_and_vote(model, data, tmp_path
     assert flags[:300].mean() < 0.05 and flags[300:].mean() > 0.95
 
 
-def test_hardening_keeps_more_attackers_out(model, guard, data):
+def test_hardening_keeps_more_attackers_out(model, guard, data, tmp_path):
+    guard.save(tmp_path / "guard.keras")
+    default = keras.saving.load_model(tmp_path / "guard.keras")
     hardened = kad.fit_detectors(model, data["fit"], detectors=[RobustHead(0.1, epochs=30)], fpr=0.08, seed=0)
+    for each in (default, hardened):  # at one rate, on the same new images
+        each.calibrate(tuple(part[1000:] for part in data["test"]), fpr=0.08)
     images, labels = (part[:100] for part in data["test"])
 
     def through(target):
         out = target.inspect(kad.attacks.WeightedPGD(0.1)(target, images, labels))
         return np.mean((out["class_id"] != labels) & ~out["is_adversarial"])
 
-    assert through(hardened) < through(guard) / 2
+    assert through(hardened) < through(default) / 2

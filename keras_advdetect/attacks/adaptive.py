@@ -20,6 +20,7 @@ class OnGuard(Attack):
     """An attack that needs a guard as its model."""
 
     def check(self, target: Target) -> None:
+        super().check(target)
         if target.guard is None:
             raise ValueError(f"{type(self).__name__} attacks a guard. Received: a classifier with no detectors")
 

@@ -84,10 +84,12 @@ class AutoPGD(LossAttack):
             **state,
             **dict.fromkeys(("images", "previous", "best"), start),
             **dict.fromkeys(("gain", "best_gain", "checked_gain"), zeros - math.inf),
-            **dict.fromkeys(("fooled", "halved", *["done"] * self.early_stop), zeros > 0),
+            **dict.fromkeys(("fooled", "halved"), zeros > 0),
             "result": state["origin"],
             "best_gradient": tf.zeros_like(start),
             "length": state["epsilon"] * (1 if self.norm == 1 else 2),
             "rises": zeros,
         }
+        if self.early_stop:
+            state["done"] = zeros > 0
         return iterate(step, state, self.steps + 1)["result"]  # one more pass judges the last step

@@ -3,27 +3,38 @@
 import abc
 import copy
 import dataclasses
+import functools
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_advdetect.attacks import norms
 from keras_advdetect.attacks.loop import State
 from keras_advdetect.attacks.victim import Target, Victim
-from keras_advdetect.backend.batching import accelerated, batch_size
+from keras_advdetect.backend.batching import batch_size, padded
 from keras_advdetect.backend.cache import cached
+from keras_advdetect.backend.devices import accelerated
 from keras_advdetect.backend.frozen import constants_pay
 from keras_advdetect.backend.types import Tensor
-from keras_advdetect.classifier import Classifier
+from keras_advdetect.backend.xla import PreferXLA
+from keras_advdetect.classifier import Classifier, pixel_range
 from keras_advdetect.data import as_labels
 from keras_advdetect.data.input_spec import InputSpec, to_8_bits
 from keras_advdetect.progress import Advance
 
 Amount = Any  # a number, or a sequence with one for each image
+
+# A GPU multiplies in TF32, which has 10 bits of mantissa, so logits differ between devices by some 2**-11 of their
+# size. A margin counts from four times that, so that an image made on one device fools the model on any other.
+ROUNDING_ERROR = 2**-9
+MIN_LEVELS = 15  # integer images in a narrower pixel range are a mistake, as uint8 is for a model of [0, 1]
+
+_NORM_NAMES = {"inf": math.inf, "linf": math.inf, "l2": 2, "2": 2, "l1": 1, "1": 1}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,9 +55,8 @@ class Attack(abc.ABC):
     # These reach the graph as tensors, so new values need no new trace: amounts in the state, counts as arguments.
     AMOUNTS: ClassVar[tuple[str, ...]] = ("epsilon", "step_size", "confidence", "weight")
     COUNTS: ClassVar[tuple[str, ...]] = ("steps", "queries")
-    IMAGES: ClassVar[
-        tuple[str, ...]
-    ] = ()  # fields with one more image for each, which reach the state as `origin` does
+    # Fields that hold a second image for each one. They reach the state as unit images, as `origin` does.
+    IMAGES: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -61,9 +71,7 @@ class Attack(abc.ABC):
             elif name in self.COUNTS and not (isinstance(value, numbers.Integral) and int(value) > 0):
                 raise ValueError(f"`{name}` must be a whole number above zero. Received: {name}={value}")
             elif name == "norm":
-                norm = {"inf": math.inf, "linf": math.inf, "l2": 2, "2": 2, "l1": 1, "1": 1}.get(
-                    str(value).lower(), value
-                )
+                norm = _NORM_NAMES.get(str(value).lower(), value)
                 if norm not in self.NORMS:
                     raise ValueError(f"{type(self).__name__} takes a `norm` among {self.NORMS}. Received: norm={value}")
                 object.__setattr__(self, name, norm)
@@ -76,11 +84,22 @@ class Attack(abc.ABC):
         """The amounts that `perturb` finds in its state. An attack fills in its defaults here."""
         return {name: value for name, value in vars(self).items() if name in self.AMOUNTS}
 
-    def __call__(self, model: Any, images: Any, labels: Any = None, *, on_batch: Advance = int) -> Any:
-        """Attack `images`, and return images of the same shape, type and range.
+    def __call__(self, model: Any, images: Any, labels: Any = None, *, on_batch: Advance | None = None) -> Any:
+        """Attack `images`.
 
-        `model` is a Keras classifier, a `Classifier` or a guard. Without `labels`, its own answers are used.
-        `on_batch` is told the number of images in each finished batch.
+        Args:
+            model: A Keras classifier, a `Classifier` or a guard. It is not changed.
+            images: Any number of images as the model takes them, as an array or a tensor of floats or integers.
+            labels: The true classes or, if the attack is targeted, the classes to reach: integers or one-hot rows.
+                By default, the model's own predictions.
+            on_batch: Is called with the number of images in each finished batch.
+
+        Returns:
+            The attacked images, with the shape, type and pixel range of `images`.
+
+        Raises:
+            ValueError: If the images or labels do not suit the model, if the pixel range is ambiguous, or if the
+                attack needs a gradient and the model has none.
         """
         target, given = Target.of(model), np.asarray(images)
         classifier = target.classifier
@@ -88,36 +107,48 @@ class Attack(abc.ABC):
         inputs = classifier.conform(given)
         if not len(inputs):
             return images
-        spec = classifier.spec_of(inputs)
-        whole = np.issubdtype(given.dtype, np.integer)
-        if whole and spec.bounds != ((0,), (255,)):
-            if classifier.bounds:
-                raise ValueError(f"Integer images need the bounds (0, 255). Received: bounds={classifier.bounds}")
-            spec = dataclasses.replace(spec, bounds=((0,), (255,)))
-        attack = dataclasses.replace(self, quantize=True) if whole or "int" in spec.dtype else self
+        owner = model if isinstance(model, keras.Model) else classifier.network
+        spec = pixel_range.settle(classifier, given.reshape(inputs.shape), owner)
+        whole = np.issubdtype(given.dtype, np.integer) or "int" in spec.dtype
+        eight_bits = whole and _levels(spec, given.dtype) == 255
+        attack = dataclasses.replace(self, quantize=True) if eight_bits else self
         rows = {"origin": inputs, "labels": self._labels(classifier, inputs, labels)}
         rows |= {name: classifier.conform(getattr(self, name)) for name in self.IMAGES}
         for name, amount in self.amounts().items():
-            if np.ndim(amount) and len(amount) != len(inputs):
-                raise ValueError(f"`{name}` has {len(amount)} values, for {len(inputs)} images.")
-            rows[name] = np.broadcast_to(np.float32(amount), len(inputs))
+            rows[name] = np.asarray(amount if np.ndim(amount) else [amount] * len(inputs), np.float32)
+        for name, values in rows.items():
+            if len(values) != len(inputs):
+                raise ValueError(f"`{name}` has {len(values)} values, for {len(inputs)} images.")
 
-        run = attack._compiled(target if constants_pay() or accelerated() else target.with_shared_weights(), spec)
-        size = batch_size(spec.shape) * tf.distribute.get_strategy().num_replicas_in_sync
-        counts = {name: np.int32(value) for name, value in vars(self).items() if name in self.COUNTS}
-        seed = np.random.default_rng(self.seed).integers(2**30)
         result = np.empty(inputs.shape, given.dtype)
-        for start in range(0, len(inputs), size):
-            batch = {name: values[start : start + size] for name, values in rows.items()}
-            attacked = run(
-                *tf.nest.map_structure(
-                    tf.constant, (batch, counts, spec.low, spec.high, np.array([seed, start], np.int32))
-                )
-            ).numpy()
-            result[start : start + size] = attacked.round() if whole else attacked
-            on_batch(len(attacked))
+        for batch, attacked in attack._in_batches(target, spec, rows):
+            result[batch] = attack._whole_numbers(attacked, inputs[batch]) if whole else attacked
+            if on_batch:
+                on_batch(len(attacked))
         result = result.reshape(given.shape)
         return tf.constant(result) if tf.is_tensor(images) else result
+
+    def _in_batches(
+        self, target: Target, spec: InputSpec, rows: dict[str, np.ndarray]
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield where each batch lies among `rows`, and its attacked images."""
+        on_gpu = accelerated()
+        run = self._compiled(target if constants_pay() or on_gpu else target.with_shared_weights(), spec)
+        size = batch_size(spec.shape) * tf.distribute.get_strategy().num_replicas_in_sync
+        counts = {name: np.int32(value) for name, value in vars(self).items() if name in self.COUNTS}
+        seed, total = np.random.default_rng(self.seed).integers(2**30), len(rows["labels"])
+        for start in range(0, total, size):
+            batch = slice(start, min(start + size, total))
+            state = {name: padded(values[batch], size) if on_gpu else values[batch] for name, values in rows.items()}
+            attacked = run(*tf.nest.map_structure(tf.constant, (state, counts, np.array([seed, start], np.int32))))
+            yield batch, attacked.numpy()[: batch.stop - start]
+
+    def _whole_numbers(self, attacked: np.ndarray, origin: np.ndarray) -> np.ndarray:
+        """Round images of any depth. With a budget, rounding goes towards the origin, so that it stays within it."""
+        if self.quantize or "epsilon" not in vars(self):
+            return attacked.round()
+        change = attacked - origin
+        return origin.round() + np.trunc(change + 0.02 * np.sign(change))  # float32 is 0.01 off at 65,535
 
     def _labels(self, classifier: Classifier, images: np.ndarray, labels: Any) -> np.ndarray:
         if labels is None and self.targeted:
@@ -144,33 +175,29 @@ class Attack(abc.ABC):
         design = [
             item for item in vars(self).items() if item[0] not in (*self.AMOUNTS, *self.COUNTS, *self.IMAGES, "seed")
         ]
-        key = (type(self), *design, spec.shape, len(spec.low), target.weights, strategy)
-        return cached(target.owner, key, lambda: self._trace(target, spec, strategy))
+        key = (type(self), *design, spec.shape, spec.bounds, target.weights, strategy)
+        trace = functools.partial(self._trace, target, spec, strategy)
+        return cached(target.owner, key, lambda: PreferXLA(trace) if accelerated() else trace(False))
 
-    def _trace(self, target: Target, spec: InputSpec, strategy: tf.distribute.Strategy) -> Callable[..., Any]:
-        grey, channels = len(spec.shape) == 2, len(spec.low)
+    def _trace(
+        self, target: Target, spec: InputSpec, strategy: tf.distribute.Strategy, xla: bool
+    ) -> Callable[..., Any]:
+        victim = Victim(target, spec.from_unit, spec.to_unit, target.classifier.has_gradient)
 
-        def attack_batch(state: State, counts: State, low: Tensor, high: Tensor, seed: Tensor) -> Tensor:
-            def to_unit(images: Tensor) -> Tensor:
-                return (tf.reshape(images, (-1, *spec.unit_shape)) - low) / (high - low)
-
-            def from_unit(unit: Tensor) -> Tensor:
-                images = unit * (high - low) + low
-                return images[..., 0] if grey else images
-
-            state = state | {name: norms.clip(to_unit(state[name])) for name in ("origin", *self.IMAGES)}
+        def attack_batch(state: State, counts: State, seed: Tensor) -> Tensor:
+            state = state | {name: norms.clip(spec.to_unit(state[name])) for name in ("origin", *self.IMAGES)}
             if self.quantize:
                 state = self._on_the_grid(state)
-            attacked = self.traced(**counts).perturb(Victim(target, from_unit, to_unit), state, seed)
-            return tf.clip_by_value(from_unit(attacked), low, high)
+            attacked = self.traced(**counts).perturb(victim, state, seed)
+            return tf.clip_by_value(spec.from_unit(attacked), spec.low, spec.high)
 
-        on_device = tf.function(attack_batch, jit_compile=True, autograph=False) if accelerated() else attack_batch
+        on_device = tf.function(attack_batch, jit_compile=True, autograph=False) if xla else attack_batch
 
-        def shard(state: State, counts: State, low: Tensor, high: Tensor, seed: Tensor) -> Tensor:
+        def shard(state: State, counts: State, seed: Tensor) -> Tensor:
             replica = tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.int32)
             share = -(-tf.shape(state["labels"])[0] // strategy.num_replicas_in_sync)
             state = {name: values[replica * share : (replica + 1) * share] for name, values in state.items()}
-            return on_device(state, counts, low, high, seed + [0, replica * share])
+            return on_device(state, counts, seed + [0, replica * share])
 
         def spread(*args: Any) -> Tensor:
             return strategy.gather(strategy.run(shard, args), axis=0)
@@ -179,8 +206,7 @@ class Attack(abc.ABC):
         state |= {name: tf.TensorSpec((None, *spec.shape)) for name in ("origin", *self.IMAGES)}
         state["labels"] = tf.TensorSpec([None], tf.int32)
         counts = {name: tf.TensorSpec([], tf.int32) for name in vars(self) if name in self.COUNTS}
-        signature = [state, counts, tf.TensorSpec([channels]), tf.TensorSpec([channels]), tf.TensorSpec([2], tf.int32)]
-        return tf.function(spread, autograph=False).get_concrete_function(*signature)
+        return tf.function(spread, autograph=False).get_concrete_function(state, counts, tf.TensorSpec([2], tf.int32))
 
     def _on_the_grid(self, state: State) -> State:
         """Start from the nearest 8-bit images, and charge the move to the budget."""
@@ -191,10 +217,29 @@ class Attack(abc.ABC):
         return {**state, "origin": origin}
 
     def margin(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """How far the attack is past its goal, in logits. It has succeeded where this is above zero."""
+        """The logit margin towards the attack's goal, less rounding error. Above zero, the attack has succeeded."""
+        return self.exact_margin(logits, labels) - rounding_error(logits)
+
+    def exact_margin(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The best other logit less the label's. For a targeted attack, the label's less the best other."""
         own = tf.one_hot(labels, logits.shape[1], True, False)
-        lead = tf.reduce_sum(tf.where(own, logits, 0.0), 1) - tf.reduce_max(tf.where(own, -math.inf, logits), 1)
-        return lead if self.targeted else -lead
+        margin = tf.reduce_max(tf.where(own, -math.inf, logits), 1) - tf.reduce_sum(tf.where(own, logits, 0.0), 1)
+        return -margin if self.targeted else margin
+
+
+def rounding_error(logits: Tensor) -> Tensor:
+    """For each image, how far a margin may differ on another device."""
+    top = tf.reduce_max(logits, 1)
+    return tf.stop_gradient(ROUNDING_ERROR * tf.maximum(tf.abs(top), top - tf.reduce_mean(logits, 1)))
+
+
+def _levels(spec: InputSpec, dtype: np.dtype) -> float:
+    """The number of steps from black to white, for images of whole numbers."""
+    low, high = spec.low.min(), spec.high.max()
+    limits = np.iinfo(dtype if np.issubdtype(dtype, np.integer) else spec.dtype)
+    if high - low < MIN_LEVELS or low < limits.min or high > limits.max or np.any(np.mod(spec.bounds, 1)):
+        raise ValueError(f"Images of type {limits.dtype} cannot cover the pixel range {spec}. Pass them as floats.")
+    return (spec.high - spec.low).max()
 
 
 def gradient_of(function: Callable[[Tensor], tuple[Tensor, Any]], images: Tensor) -> tuple[Tensor, Tensor, Any]:

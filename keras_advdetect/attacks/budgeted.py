@@ -4,17 +4,18 @@ import dataclasses
 import math
 from typing import Literal
 
+import numpy as np
 import tensorflow as tf
 
 from keras_advdetect.attacks import norms
 from keras_advdetect.attacks.base import Amount, Attack
 from keras_advdetect.attacks.loop import State
-from keras_advdetect.attacks.victim import Victim
+from keras_advdetect.attacks.victim import Target, Victim
 from keras_advdetect.backend.types import Tensor
 
 Loss = Literal["ce", "margin", "dlr"]
 
-# Logits differ in their last bits between batches and kernels, so a bare win could turn into a loss.
+# A margin or a score must clear its mark by this much, since float32 results differ between batches and kernels.
 SAFETY = 1e-3
 
 
@@ -30,6 +31,24 @@ class BudgetedAttack(Attack):
     epsilon: Amount = 8 / 255
     _: dataclasses.KW_ONLY
     norm: float = math.inf
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("epsilon", "step_size") if self.norm == math.inf else ():
+            if (amount := np.max(getattr(self, name, None) or 0)) > 1:
+                raise ValueError(
+                    f"`{name}` is a fraction of the pixel range, so in L∞ it is at most 1, whatever the images' scale. "
+                    f"For {amount:g} levels of 255, pass {amount:g} / 255. Received: {name}={amount:g}"
+                )
+
+    def check(self, target: Target) -> None:
+        super().check(target)
+        whole_image = math.prod(side or math.inf for side in target.classifier.input_shape) ** (1 / self.norm)
+        if np.max(self.epsilon, initial=0) > whole_image:
+            raise ValueError(
+                f"`epsilon` is measured on images scaled to [0, 1], where black and white are {whole_image:.4g} apart "
+                f"in L{self.norm}. Divide a budget in 8-bit levels by 255. Received: epsilon={np.max(self.epsilon):g}"
+            )
 
     def project(self, images: Tensor, state: State) -> Tensor:
         return norms.project(images, state["origin"], state["epsilon"], self.norm)
@@ -63,15 +82,15 @@ class LossAttack(BudgetedAttack):
         if self.loss == "ce":
             return (-1 if self.targeted else 1) * _cross_entropy(logits, labels)
         if self.loss == "margin" or logits.shape[1] < 3:  # with two classes, DLR has no scale to divide by
-            return self.margin(logits, labels)
+            return self.exact_margin(logits, labels)
         top = tf.math.top_k(logits, min(logits.shape[1], 4 if self.targeted else 3)).values
-        return self.margin(logits, labels) / (top[:, 0] - tf.reduce_mean(top[:, 2:], 1) + 1e-12)
+        return self.exact_margin(logits, labels) / (top[:, 0] - tf.reduce_mean(top[:, 2:], 1) + 1e-12)
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """Cross-entropy, written on the log-odds against the label so that a confident model keeps its gradient.
 
-    The stock form subtracts two numbers near 1, and so loses the label's own term beyond a lead of about 16.
+    The stock form subtracts two numbers near 1, and so loses the label's own term beyond a margin of about 16.
     """
     own = tf.one_hot(labels, logits.shape[1], True, False)
     odds = tf.reduce_logsumexp(tf.where(own, -math.inf, logits), 1) - tf.reduce_sum(tf.where(own, logits, 0.0), 1)

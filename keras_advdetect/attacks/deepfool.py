@@ -6,12 +6,14 @@ import math
 import tensorflow as tf
 
 from keras_advdetect.attacks import norms
-from keras_advdetect.attacks.base import Amount, Attack
+from keras_advdetect.attacks.base import Amount, Attack, rounding_error
 from keras_advdetect.attacks.budgeted import SAFETY
 from keras_advdetect.attacks.loop import State, iterate, select
 from keras_advdetect.attacks.victim import Victim
 from keras_advdetect.backend.types import Tensor
 from keras_advdetect.data.input_spec import to_8_bits
+
+MAX_DOUBLINGS = 8  # of the extra margin that a step aims for, which then is about half a logit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +49,9 @@ class DeepFool(Attack):
                 tape.watch(shown)
                 logits = victim.logits(shown)
                 margin = self.margin(logits, state["labels"])
-                lead = margin if self.targeted else _lead(logits, state["rival"], state["labels"])
+                aimed = margin if self.targeted else _margin_of(logits, state["rival"], state["labels"])
             done = margin > state["confidence"] + SAFETY
-            moved = self._cross(state, state["images"], tape.gradient(lead, shown), lead, index)[0]
+            moved = self._cross(state, state["images"], tape.gradient(aimed, shown), aimed, index)[0]
             return {"images": select(done, state["images"], moved), "done": done}
 
         images = iterate(step, {**state, **self._first_step(victim, state)}, self.steps - 1)["images"]
@@ -73,7 +75,7 @@ class DeepFool(Attack):
             rival = rivals[:, rank]
             pull = tf.one_hot(rival, logits.shape[1]) - tf.one_hot(labels, logits.shape[1])
             gradient = tape.gradient(logits, origin, pull, unconnected_gradients="zero")
-            images, distance = self._cross(state, origin, gradient, _lead(logits, rival, labels), 0)
+            images, distance = self._cross(state, origin, gradient, _margin_of(logits, rival, labels), 0)
             found = {"images": images, "rival": rival, "distance": distance}
             return {key: select(distance < best["distance"], found[key], best[key]) for key in best}
 
@@ -83,7 +85,7 @@ class DeepFool(Attack):
         return {"images": select(done, origin, best["images"]), "rival": best["rival"], "done": done}
 
     def _cross(
-        self, state: State, images: Tensor, gradient: Tensor, lead: Tensor, index: Tensor
+        self, state: State, images: Tensor, gradient: Tensor, margin: Tensor, index: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The images just past the linearised boundary, and the distance to it."""
         ease, dual = self.ease(images), 2 if self.norm == 2 else 1
@@ -91,9 +93,8 @@ class DeepFool(Attack):
         gradient = norms.free(whole, images)
         slope = norms.size(gradient, dual)
         # The model bends away from its tangent, so aim further each time, rather than creep up on the boundary.
-        gap = (state["confidence"] - lead) * (1 + self.overshoot) + 2 * SAFETY * 2 ** tf.minimum(
-            tf.cast(index, tf.float32), 8
-        )
+        extra = 2 * SAFETY * 2 ** tf.minimum(tf.cast(index, tf.float32), MAX_DOUBLINGS)
+        gap = (state["confidence"] - margin) * (1 + self.overshoot) + extra
         distance = tf.math.divide_no_nan(gap, slope)
         # With many pixels at their limit the boundary is far, and curves on the way, so the early steps are short.
         share = tf.math.divide_no_nan(slope, norms.size(whole, dual)) ** dual
@@ -102,5 +103,7 @@ class DeepFool(Attack):
         return norms.clip(images + change + push), tf.where(slope > 0, distance, math.inf)
 
 
-def _lead(logits: Tensor, rival: Tensor, labels: Tensor) -> Tensor:
-    return tf.reduce_sum(logits * (tf.one_hot(rival, logits.shape[1]) - tf.one_hot(labels, logits.shape[1])), 1)
+def _margin_of(logits: Tensor, rival: Tensor, labels: Tensor) -> Tensor:
+    """The margin of one class over the label, less rounding error."""
+    pull = tf.one_hot(rival, logits.shape[1]) - tf.one_hot(labels, logits.shape[1])
+    return tf.reduce_sum(logits * pull, 1) - rounding_error(logits)

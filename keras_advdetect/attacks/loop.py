@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from keras_advdetect.backend.batching import accelerated
+from keras_advdetect.backend.devices import accelerated
 from keras_advdetect.backend.types import Tensor
 
 State = dict[str, Tensor]  # each value has one row for each image

@@ -122,7 +122,7 @@ class RayS(BudgetedAttack):
         height, width, channels = shape
         rows, columns = (math.ceil(side * self.resolution) for side in (height, width))
         row, column, channel = np.ogrid[:height, :width, :channels]
-        return np.int32((channel * rows + row * rows // height) * columns + column * columns // width)
+        return ((channel * rows + row * rows // height) * columns + column * columns // width).astype(np.int32)
 
 
 def _next_block(state: State, finished: Tensor, count: int) -> State:

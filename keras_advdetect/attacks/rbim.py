@@ -26,6 +26,7 @@ class RBIM(BIM):
     weight: Amount = 1.0
 
     def check(self, target: Target) -> None:
+        super().check(target)
         if target.classifier.decoder is None:
             raise ValueError("RBIM needs a decoder: pass a guard, or a model with `reconstruct(images, classes)`.")
 

@@ -37,8 +37,8 @@ class Square(BudgetedAttack):
 
     def objective(self, victim: Victim, images: Tensor, state: State) -> tuple[Tensor, Tensor]:
         """What to raise, and whether the attack has succeeded."""
-        margin = self.margin(victim.logits(images), state["labels"])
-        return margin, margin > state["confidence"] + SAFETY
+        logits, labels = victim.logits(images), state["labels"]
+        return self.exact_margin(logits, labels), self.margin(logits, labels) > state["confidence"] + SAFETY
 
     def first_gain(self, victim: Victim, state: State) -> Tensor:
         """What the first proposal has to beat."""

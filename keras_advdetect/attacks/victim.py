@@ -1,8 +1,6 @@
 """The model under attack."""
 
 import dataclasses
-import functools
-import weakref
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -10,11 +8,10 @@ import keras
 import tensorflow as tf
 
 from keras_advdetect.attacks import norms
-from keras_advdetect.backend import frozen
-from keras_advdetect.backend.cache import clear_cache
+from keras_advdetect.backend import frozen, internals
 from keras_advdetect.backend.types import Tensor
 from keras_advdetect.classifier import Classifier, Snapshot
-from keras_advdetect.classifier.snapshot import take_snapshot
+from keras_advdetect.classifier.following import follow
 
 MIN_WEIGHTS_TO_SHARE = 2_000_000  # smaller models compile quickly with constants too
 
@@ -40,12 +37,12 @@ class Target:
             return model
         if isinstance(getattr(model, "snapshot", None), Snapshot):
             return cls(Classifier(model), model if isinstance(model, keras.Model) else None)
-        if not isinstance(model, keras.Model) or model not in _followers or not _followers[model].catch_up(model):
-            follower = _Follower(model)
-            _followers[model] = follower
-        return _followers[model].target
+        classifier, in_training = follow(model)
+        # Weights that changed once will change again, and constants would need a new trace each time.
+        return cls(classifier, weights="live" if in_training else "constant")
 
     def with_shared_weights(self) -> "Target":
+        """The same target, for many short attacks."""
         large = self.classifier.network.count_params() >= MIN_WEIGHTS_TO_SHARE
         return dataclasses.replace(self, weights="shared") if large and self.weights == "constant" else self
 
@@ -55,17 +52,20 @@ class Target:
         return self.classifier.network if self.guard is None else self.guard
 
     def freeze(self, inputs: Any, outputs: Any) -> Callable[[Any], Any]:
-        modes = {"constant": frozen.freeze, "shared": functools.partial(frozen.freeze, hold=frozen.shared)}
-        return modes.get(self.weights, frozen.live)(inputs, outputs)  # type: ignore[operator]
+        """A part of the model's graph as a function, which holds its weights as `weights` says."""
+        if self.weights == "live":
+            return frozen.live(inputs, outputs)
+        return frozen.freeze(inputs, outputs, hold=frozen.shared if self.weights == "shared" else tf.constant)
 
 
 @dataclasses.dataclass(frozen=True)
 class Victim:
-    """The target as an attack's graph sees it: a function of unit images."""
+    """The target as an attack's graph sees it: a function of unit images, `(N, H, W, C)` in [0, 1]."""
 
     target: Target
     from_unit: Callable[[Tensor], Tensor]
     to_unit: Callable[[Tensor], Tensor]
+    has_gradient: bool = True
 
     def logits(self, images: Tensor) -> Tensor:
         return self._run(self.target.classifier.network.output["logits"], images)
@@ -88,42 +88,23 @@ class Victim:
         guard = self.target.guard
         assert guard is not None
         ends = tuple(guard.all_outputs[name] for name in ("logits", "score", "reconstruction_error"))
-        return self.target.freeze(guard.input, ends)(self.from_unit(images))
+        return self._run(ends, images, guard)
 
-    def _run(self, outputs: Any, images: Tensor) -> Any:
-        return self.target.freeze(self.target.classifier.network.input, outputs)(self.from_unit(images))
-
-
-class _Follower:
-    """Keeps a snapshot level with a model that may be in training."""
-
-    def __init__(self, model: Any) -> None:
-        snapshot, copier = take_snapshot(model)
-        self.target = Target(Classifier(snapshot))
-        self.baked, self.structure = copier.baked, _fingerprint(model)
-        pairs = [(original.value, copy.value) for original, copy in copier.weight_pairs]
-        self.changed = tf.function(lambda: _copy_if_changed(pairs), autograph=False).get_concrete_function()
-
-    def catch_up(self, model: keras.Model) -> bool:
-        if self.baked or self.structure != _fingerprint(model):
-            return False
-        if self.changed() and self.target.weights != "live":
-            # Weights that changed once will change again: stop making constants of them.
-            self.target = dataclasses.replace(self.target, weights="live")
-            clear_cache(self.target.owner)
-        return True
+    def _run(self, outputs: Any, images: Tensor, model: keras.Model | None = None) -> Any:
+        inputs = (self.target.classifier.network if model is None else model).input
+        results = self.target.freeze(inputs, outputs)(self.from_unit(images))
+        return results if self.has_gradient else tf.nest.map_structure(lambda x: _no_gradient(x, images), results)
 
 
-_followers: weakref.WeakKeyDictionary[keras.Model, _Follower] = weakref.WeakKeyDictionary()
+@internals.custom_gradient
+def _no_gradient(result: Tensor, images: Tensor) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    """`result`, with an error for any attack that asks for its gradient. Zeros would make the model look robust."""
 
+    def refuse(gradient: Tensor) -> Any:
+        raise ValueError(
+            "The model has no gradient for its input: some step is not differentiable, and gradients cannot be passed "
+            "straight through it. Put that step in a layer of its own that maps images to images, or use attacks that "
+            "need no gradient: `Square` and `RayS`, which `fit_detectors` takes as `attacks=`."
+        )
 
-def _fingerprint(model: keras.Model) -> list[int]:
-    return [id(part) for part in (*model.layers, *model.weights)]
-
-
-def _copy_if_changed(pairs: list[tuple[tf.Variable, tf.Variable]]) -> Tensor:
-    changed = [tf.reduce_any(tf.cast(original, copy.dtype) != copy) for original, copy in pairs]
-    with tf.control_dependencies(changed):
-        for original, copy in pairs:
-            copy.assign(tf.cast(original, copy.dtype))
-    return tf.reduce_any([False, *changed])
+    return tf.identity(result), refuse

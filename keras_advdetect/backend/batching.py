@@ -9,26 +9,22 @@ import tensorflow as tf
 from keras import KerasTensor
 
 from keras_advdetect.backend import frozen
+from keras_advdetect.backend.devices import accelerated
 from keras_advdetect.progress import Advance
 
 
-def accelerated() -> bool:
-    """Whether there is a GPU. It takes larger batches, and loops under XLA, which is three times slower on a CPU."""
-    return bool(tf.config.list_logical_devices("GPU"))
-
-
 def _images_per(photos: int, image_shape: Sequence[int]) -> int:
-    """A power of two of these images, up to 256, with about as many pixels as so many photos."""
+    """How many of these images have about the pixels of `photos` photos at 224 px: a power of two, up to 256."""
     return int(np.clip(2 ** round(math.log2(photos * 224 * 224 / math.prod(image_shape[:2]))), 1, 256))
 
 
 def chunk_size(image_shape: Sequence[int]) -> int:
-    """The unit in which samples are sized: 256 small images, or 16 photos."""
+    """How many images to copy or transform at once: 256 small images, or 16 photos."""
     return _images_per(16, image_shape)
 
 
 def in_chunks(images: np.ndarray) -> list[np.ndarray]:
-    """Views of `images`, for work that makes copies."""
+    """`images` as views of `chunk_size` images each, for work that makes copies."""
     size = chunk_size(images.shape[1:])
     return np.split(images, range(size, len(images), size))
 
@@ -36,6 +32,11 @@ def in_chunks(images: np.ndarray) -> list[np.ndarray]:
 def batch_size(image_shape: Sequence[int]) -> int:
     """The images to run at once. On a CPU, more than four photos outgrow the caches, and each costs a tenth more."""
     return _images_per(16 if accelerated() else 4, image_shape)
+
+
+def padded(rows: np.ndarray, size: int) -> np.ndarray:
+    """`rows`, with the last one repeated until there are `size`. XLA would compile anew for a shorter batch."""
+    return rows[np.minimum(np.arange(size), len(rows) - 1)]
 
 
 def batched(images: KerasTensor, outputs: Any, shape: Sequence[int] | None = None) -> Callable[..., Any]:
@@ -47,13 +48,14 @@ def batched(images: KerasTensor, outputs: Any, shape: Sequence[int] | None = Non
     function = tf.function(frozen.live(images, outputs), autograph=False)
     function, size = function.get_concrete_function(tf.TensorSpec((None, *shape))), batch_size(shape)
 
-    def run(source: Any, read: Callable[[slice], np.ndarray] | None = None, on_batch: Advance = int) -> Any:
+    def run(source: Any, read: Callable[[slice], np.ndarray] | None = None, on_batch: Advance | None = None) -> Any:
         count, read = (source, read) if read else (len(source), source.__getitem__)
         parts = []
         for start in range(0, max(count, 1), size):
             batch = read(slice(start, start + size)) if count else np.zeros((1, *shape))
             parts.append(function(tf.constant(batch, tf.float32)))
-            on_batch(min(size, count - start))
+            if on_batch:
+                on_batch(min(size, count - start))
         return tf.nest.map_structure(lambda *values: np.concatenate(values)[:count], *parts)
 
     return run

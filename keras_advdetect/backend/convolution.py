@@ -1,16 +1,22 @@
-"""A convolution whose input gradient is a forward convolution too.
+"""A convolution whose input gradient is a forward convolution too, for the CPU.
 
 TensorFlow's backward kernel lays its weights out anew on each call. Without oneDNN, as on most CPUs that lack AVX-512,
 it does so for each image, and a ResNet's gradient costs fifteen forward passes instead of two.
+
+Along one axis, output `o` reads input pixel `o * stride - padding + k` through entry `k` of the kernel. So a block of
+neighbouring input pixels gets its gradient from a short window of outputs, through the same kernel entries for every
+block. That is a convolution over the outputs, with one channel for each pixel and channel of the block.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_advdetect.backend import internals
+from keras_advdetect.backend.devices import accelerated
 from keras_advdetect.backend.types import Tensor
 
 Padding = tuple[tuple[int, int], tuple[int, int]]
@@ -23,8 +29,10 @@ def padding_of(layer: keras.layers.Conv2D, shape: tf.TensorShape) -> Padding | N
     plain = layer.groups == 1 and layer.strides[1] == stride and max(layer.dilation_rate) == 1
     if not plain or layer.data_format != "channels_last" or None in shape[1:]:
         return None
+    if layer.padding != "same":
+        return (0, 0), (0, 0)
     rows, columns = (
-        max((-(-side // stride) - 1) * stride + size - side, 0) if layer.padding == "same" else 0
+        max((_ceil_divide(side, stride) - 1) * stride + size - side, 0)
         for side, size in zip(shape[1:3], layer.kernel_size, strict=True)
     )
     return (rows // 2, rows - rows // 2), (columns // 2, columns - columns // 2)
@@ -37,39 +45,81 @@ def forward(x: Tensor, kernel: Tensor, stride: int, padding: Any) -> Tensor:
 def backward(
     gradient: Tensor, kernel: Any, stride: int, padding: Padding, shape: tf.TensorShape, hold: Hold = tf.identity
 ) -> Tensor:
-    """The gradient for an input of `shape`. Each position of the convolution writes a block of its pixels."""
-    height, width, channels, filters = kernel.shape
-    block = stride if channels > 4 else stride * max(1, (4 if channels == 1 else 2) // stride)
-    taps, pads = [], []
-    for size, (before, _), side, count in zip((height, width), padding, shape[1:3], gradient.shape[1:3], strict=True):
-        first, last = -((size - 1 - before) // stride), (block - 1 + before) // stride
-        tap = np.arange(block) + before - stride * np.arange(first, last + 1)[:, None]
-        taps.append(np.where((tap >= 0) & (tap < size), tap, size))  # `size` is the row of zeros added below
-        pads.append((-first, (-(-side // block) - 1) * block // stride + last + 1 - count))
-    if min(min(pads[0]), min(pads[1])) < 0:
-        gradient = gradient[:, max(-pads[0][0], 0) : gradient.shape[1] + min(pads[0][1], 0)]
-        gradient = gradient[:, :, max(-pads[1][0], 0) : gradient.shape[2] + min(pads[1][1], 0)]
-    # A strided 1x1 kernel reaches only the first pixel of each block.
-    reach = 1 if block == stride and height == width == 1 and not np.any(padding) else block
-    index = taps[0][:, None, :reach, None] * (width + 1) + taps[1][None, :, None, :reach]
-    xp: Any = np if isinstance(kernel, np.ndarray) else keras.ops
-    flat = xp.reshape(xp.pad(kernel, [(0, 1), (0, 1), (0, 0), (0, 0)]), (-1, channels, filters))
-    spread = xp.swapaxes(xp.reshape(xp.take(flat, index, 0), (*index.shape[:2], -1, filters)), 2, 3)
-    blocks = forward(gradient, hold(spread), block // stride, np.maximum(pads, 0).tolist())
-    if reach < block:
+    """The gradient for an input of `shape`, from the `gradient` for the output."""
+    height, width, channels, _ = kernel.shape
+    block = _block_side(stride, channels)
+    rows, columns = (
+        _window(kernel.shape[axis], stride, padding[axis][0], block, shape[axis + 1], gradient.shape[axis + 1])
+        for axis in (0, 1)
+    )
+    # A strided 1x1 kernel reaches only the first pixel of each block, so the others are filled in as zeros.
+    reached = 1 if block == stride and height == width == 1 and not np.any(padding) else block
+    block_kernel = _block_kernel(kernel, rows.entries[:, :reached], columns.entries[:, :reached])
+    gradient, zeros = _crop(gradient, (rows.padding, columns.padding))
+    blocks = forward(gradient, hold(block_kernel), block // stride, zeros)
+    if reached < block:
         blocks = tf.pad(blocks, [(0, 0), (0, 0), (0, 0), (0, (block**2 - 1) * channels)])
     return blocks if block == 1 else tf.nn.depth_to_space(blocks, block)[:, : shape[1], : shape[2]]
 
 
 def in_training(layer: keras.layers.Conv2D, x: Tensor) -> Tensor:
     """Call a layer whose weights need gradients too."""
-    if (padding := padding_of(layer, x.shape)) is None:
+    if accelerated() or (padding := padding_of(layer, x.shape)) is None:
         return layer(x)
     kernel = tf.convert_to_tensor(layer.kernel)
 
-    @tf.custom_gradient
+    @internals.custom_gradient
     def attach(result: Tensor, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Any]]:
         return result, lambda gradient: (gradient, backward(gradient, kernel, layer.strides[0], padding, x.shape))
 
     result = attach(forward(tf.stop_gradient(x), kernel, layer.strides[0], padding), x)
     return layer.activation(result + layer.bias if layer.use_bias else result)
+
+
+class _Window(NamedTuple):
+    """Along one axis, the outputs that read one block of input pixels."""
+
+    entries: np.ndarray  # [output, pixel]: the kernel entry that joins the two, or the kernel's size if none does
+    padding: tuple[int, int]  # the outputs that the first and last blocks lack. Negative if there are some to spare
+
+
+def _block_side(stride: int, channels: int) -> int:
+    """A multiple of the stride. An image has too few channels to fill a CPU's vectors, so its blocks are larger."""
+    if channels > 4:
+        return stride
+    wanted = 4 if channels == 1 else 2
+    return stride * max(1, wanted // stride)
+
+
+def _window(kernel_size: int, stride: int, zeros_before: int, block: int, pixels: int, outputs: int) -> _Window:
+    # For the first block, of the pixels 0 to `block - 1`. Outputs below zero do not exist, and become padding.
+    first_output = _ceil_divide(zeros_before - (kernel_size - 1), stride)
+    last_output = (block - 1 + zeros_before) // stride
+    entries = np.arange(block) + zeros_before - stride * np.arange(first_output, last_output + 1)[:, None]
+    last_output_of_last_block = last_output + (_ceil_divide(pixels, block) - 1) * (block // stride)
+    return _Window(
+        entries=np.where((entries >= 0) & (entries < kernel_size), entries, kernel_size),
+        padding=(-first_output, last_output_of_last_block + 1 - outputs),
+    )
+
+
+def _block_kernel(kernel: Any, row_entries: np.ndarray, column_entries: np.ndarray) -> Any:
+    """The kernel `(window rows, window columns, filters, block rows * block columns * channels)` of the gradient."""
+    _, width, channels, filters = kernel.shape
+    xp: Any = np if isinstance(kernel, np.ndarray) else keras.ops
+    with_zeros = xp.pad(kernel, [(0, 1), (0, 1), (0, 0), (0, 0)])  # the entries that join nothing point here
+    index = row_entries[:, None, :, None] * (width + 1) + column_entries[None, :, None, :]
+    gathered = xp.take(xp.reshape(with_zeros, (-1, channels, filters)), index, 0)
+    return xp.swapaxes(xp.reshape(gathered, (*index.shape[:2], -1, filters)), 2, 3)
+
+
+def _crop(x: Tensor, padding: Padding) -> tuple[Tensor, Any]:
+    """Apply the negative part of `padding`, and return the rest of it."""
+    (top, bottom), (left, right) = np.maximum(np.negative(padding), 0)
+    if top or bottom or left or right:
+        x = x[:, top : x.shape[1] - bottom, left : x.shape[2] - right]
+    return x, np.maximum(padding, 0).tolist()
+
+
+def _ceil_divide(a: int, b: int) -> int:
+    return -(-a // b)

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.util import _pywrap_util_port
 
-from keras_advdetect.backend import convolution, graph
+from keras_advdetect.backend import convolution, graph, internals
 from keras_advdetect.backend.convolution import Hold, Padding
+from keras_advdetect.backend.devices import accelerated
 from keras_advdetect.backend.types import Tensor
 
 # A graph must fit one protobuf of 2 GB, and a gradient holds each kernel a second time.
@@ -30,11 +30,12 @@ _shared: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary(
 def freeze(inputs: Any, outputs: Any, gradients: bool = True, hold: Hold = tf.constant) -> Callable[[Any], Any]:
     """A function from `inputs` to `outputs`, to be called inside `tf.function`. It reads the weights when traced.
 
-    Without `gradients` it has no backward kernels of its own, which an export would store.
+    With `gradients`, convolutions on a CPU get the faster backward pass of `convolution`. An export would store its
+    kernels, and on a GPU cuDNN's own is kept. `hold` makes the tensor that holds each weight.
     """
     if not fits(inputs, outputs):
         return live(inputs, outputs)
-    step = functools.partial(_step, _Options(gradients, hold))
+    step = functools.partial(_step, _Options(gradients and not accelerated(), hold))
     return lambda values: keras.tree.map_structure(_compute, graph.replay(inputs, outputs, values, step))
 
 
@@ -49,7 +50,7 @@ def shared(weights: np.ndarray) -> Tensor:
 
 def constants_pay() -> bool:
     """Whether `tf.constant` is a faster `hold` than `shared`. Only oneDNN's kernels keep their own copy of weights."""
-    return bool(_pywrap_util_port.IsMklEnabled())
+    return internals.uses_onednn()
 
 
 def live(inputs: Any, outputs: Any) -> Callable[[Any], Any]:
@@ -86,7 +87,7 @@ def _step(options: _Options, operation: Any, *args: Any, **kwargs: Any) -> Any:
     kind, x = type(operation), (*args, None)[0]
     if ends := graph.ends(operation):
         return graph.replay(*ends, x, functools.partial(_step, options))
-    if getattr(operation, "data_format", None) == "channels_last":
+    if getattr(operation, "data_format", None) == "channels_last" and not getattr(operation, "lora_enabled", False):
         if kind is keras.layers.ZeroPadding2D:
             return _Pending(_compute(x), operation.padding, options)
         if kind is keras.layers.Conv2D and (pending := _convolution(operation, x, options)):
@@ -156,4 +157,6 @@ def _convolve(pending: _Pending) -> Tensor:
         result = tf.nn.bias_add(convolution.forward(x, hold(kernel), stride, padding), bias)
         return result, lambda gradient: convolution.backward(gradient, kernel, stride, padding, x.shape, hold)
 
-    return tf.custom_gradient(convolve)(pending.source) if pending.options.gradients else convolve(pending.source)[0]
+    if pending.options.gradients:
+        return internals.custom_gradient(convolve)(pending.source)
+    return convolve(pending.source)[0]

@@ -1,10 +1,12 @@
-"""Walks over Keras's symbolic graphs. Keras has no public way to do this, so its private names stay in this file."""
+"""Walks over Keras's symbolic graphs. Keras has no public way to do this."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
 from keras import KerasTensor
+
+from keras_advdetect.backend.internals import is_keras
 
 Node = Any  # one call of a layer or an op, with `operation`, `input_tensors` and `outputs`
 Call = Callable[..., Any]
@@ -47,7 +49,7 @@ def ends(model: Any) -> tuple[Any, Any] | None:
     """The symbolic inputs and outputs that wholly define `model`, or None if it has a `call` of its own."""
     if type(model).call is keras.Sequential.call:
         model = model._functional
-    if isinstance(model, keras.Function) and type(model).call.__module__.startswith("keras."):
+    if isinstance(model, keras.Function) and is_keras(type(model).call):
         return model._inputs_struct, model._outputs_struct
     return None
 
@@ -67,3 +69,8 @@ def cuts(source: KerasTensor, sink: KerasTensor) -> list[KerasTensor]:
 def sublayers(layer: keras.Layer) -> Sequence[keras.Layer]:
     """`layer` and every layer inside it."""
     return layer._flatten_layers()
+
+
+def arguments(node: Node) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The positional and keyword arguments of a call."""
+    return node.arguments.args, node.arguments.kwargs

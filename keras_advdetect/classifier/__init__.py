@@ -1,4 +1,4 @@
-"""A user's model as logits, taps and bounds. Nothing above this package knows what the model looks like."""
+"""A user's model as logits, taps and bounds. Nothing above this package depends on how the model is built."""
 
 from keras_advdetect.classifier.classifier import Classifier
 from keras_advdetect.classifier.snapshot import Snapshot

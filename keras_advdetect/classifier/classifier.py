@@ -9,18 +9,34 @@ import numpy as np
 
 from keras_advdetect.backend.batching import batched
 from keras_advdetect.backend.cache import cached
+from keras_advdetect.classifier import gradients, probing
 from keras_advdetect.classifier.snapshot import Snapshot, take_snapshot
 from keras_advdetect.data.input_spec import Bounds, InputSpec, as_bounds, guess_bounds
 
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
 class Classifier:
-    """A flat, float32 copy of a Keras image classifier. Training the model later does not touch it.
+    """An immutable snapshot of a Keras image classifier: a flat float32 copy, in inference mode, that gives logits.
+
+    Attacks and `fit_detectors` take a bare model too. Make a `Classifier` to state the pixel range or the layers to
+    watch, or to keep the weights as they are now. The model is never changed, and training it later does not change
+    the snapshot.
 
     Args:
-        model: Any Keras model that maps a batch of images to class scores, a guard, or another `Classifier`.
-        bounds: The pixel range `(low, high)`, as numbers or one for each channel. By default the images tell.
+        model: A built Keras 3 model that maps a batch of images to class scores, a guard, or another `Classifier`.
+        bounds: The pixel range `(low, high)` that the model takes, as two numbers or with one for each channel. By
+            default it is inferred from the model and the images.
         taps: Names of the layers whose outputs detectors watch. By default, the ends of the last four stages.
+
+    Raises:
+        TypeError: If `model` is not a Keras 3 model.
+        ValueError: If it is not an image classifier with one input and one output, if a copy of it gives other
+            scores, or if `bounds` or `taps` are not valid.
+
+    Example:
+        classifier = kad.Classifier(model, bounds=(-1, 1))
+        attacked = kad.attacks.PGD(8 / 255)(classifier, images, labels)
+        classes = classifier.predict(attacked).argmax(1)
     """
 
     snapshot: Snapshot
@@ -36,35 +52,53 @@ class Classifier:
         object.__setattr__(self, "snapshot", snapshot)
 
     def with_bounds(self, bounds: Any) -> "Classifier":
-        """The same classifier with its pixel range settled, so that it does not depend on the batch at hand."""
+        """The same classifier with the pixel range `(low, high)`. The two share their weights and compiled attacks."""
         return Classifier(self, bounds=bounds)
 
     @property
     def network(self) -> keras.Model:
+        """The copy, from float32 images to `{"logits": ..., "taps": [...]}`, and `"code"` if there is a decoder."""
         return self.snapshot.network
 
     @property
     def decoder(self) -> keras.Model | None:
+        """Maps `[code, classes]` to reconstructed images. It is None unless the model is a guard or has its own."""
         return self.snapshot.decoder
 
     @property
     def dtype(self) -> str:
+        """The type of the original model's input."""
         return self.snapshot.dtype
 
     @property
     def bounds(self) -> Bounds | None:
+        """The lowest and highest pixel values, each a tuple with one value or one for each channel, if known."""
         return self.snapshot.bounds
 
     @property
     def num_classes(self) -> int:
+        """The number of classes. A model with a single sigmoid unit has two."""
         return self.network.output["logits"].shape[1]
 
     @property
     def input_shape(self) -> tuple[int | None, ...]:
+        """The shape of one image, with None for a side that may have any size."""
         return self.network.input.shape[1:]
 
+    @property
+    def native_size(self) -> tuple[int, int] | None:
+        """The height and width that the model takes or resizes its input to, or None if it works at any size."""
+        height, width = self.input_shape[:2]
+        return (height, width) if height and width else probing.resized_to(self.network)
+
+    @property
+    def has_gradient(self) -> bool:
+        """Whether gradient attacks can work. It is false if some step blocks the gradient and could not be bridged."""
+        images, logits = self.network.input, self.network.output["logits"]
+        return not cached(self.network, "blocked", lambda: gradients.is_blocked(images, logits))
+
     def predict(self, images: np.ndarray) -> np.ndarray:
-        """The logits of any number of images."""
+        """The `(N, num_classes)` logits of any number of images, which are given as the model takes them."""
         images, network = self.conform(images), self.network
         shape = images.shape[1:]
         return cached(network, shape, lambda: batched(network.input, network.output["logits"], shape))(images)

@@ -1,5 +1,6 @@
 """Chooses the inner tensors that detectors watch."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,10 +8,25 @@ from keras import KerasTensor
 
 from keras_advdetect.backend import graph
 
-COUNT = 4
+COUNT = 4  # as many as a ResNet has stages
 
 
 def find(images: KerasTensor, logits: KerasTensor) -> list[KerasTensor]:
+    """Up to `COUNT` tensors on the way from `images` to `logits`, the deepest last."""
+    return _along_the_trunk(images, logits) or _in_the_branches(images, logits)
+
+
+def _in_the_branches(images: KerasTensor, logits: KerasTensor) -> list[KerasTensor]:
+    """For an ensemble, whose members meet only at the end: the last taps of each member, in turn."""
+    node = graph.producer(logits)
+    while len(node.input_tensors) == 1:
+        node = graph.producer(node.input_tensors[0])
+    branches = [reversed(find(images, tensor)) for tensor in node.input_tensors]
+    in_turn = {id(tap): tap for taps in itertools.zip_longest(*branches) for tap in taps if tap is not None}
+    return list(in_turn.values())[:COUNT][::-1]
+
+
+def _along_the_trunk(images: KerasTensor, logits: KerasTensor) -> list[KerasTensor]:
     """The end of each of the last stages: where a single tensor passes, and its size is about to change."""
     learned: set[int] = set()
     candidates = []

@@ -61,6 +61,14 @@ class LengthLogit(keras.layers.Layer):
 
 
 @keras.saving.register_keras_serializable("keras_advdetect")
+class GroupSum(keras.layers.Layer):
+    """Sums `(N, J, E)` features to one logit for each class, in a CNN that stands in for a capsule network."""
+
+    def call(self, groups: Tensor) -> Tensor:
+        return ops.sum(groups, -1)
+
+
+@keras.saving.register_keras_serializable("keras_advdetect")
 class KeepClass(keras.layers.Layer):
     """Flatten `(N, J, E)` features. When `masked`, every group but the given class's becomes zero."""
 

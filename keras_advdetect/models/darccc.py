@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import KerasTensor, layers, ops
 
 from keras_advdetect.backend.types import Tensor
-from keras_advdetect.models.capsules import KeepClass, LengthLogit, Routing
+from keras_advdetect.models.capsules import GroupSum, KeepClass, LengthLogit, Routing
 from keras_advdetect.models.fourier import FourierConv2D
 
 POSE_SIZE = 16
@@ -41,7 +41,7 @@ class ReconstructingClassifier(keras.Model):
         if capsules:
             scores = layers.Activation("sigmoid", dtype="float32")(LengthLogit(dtype="float32")(poses))
         else:
-            scores = ops.sum(poses, axis=-1)
+            scores = GroupSum(dtype="float32")(poses)
         super().__init__(images, scores, **kwargs)
         self.encoder = keras.Model(images, [poses, scores], name="encoder")
         self.decoder = _decoder(images.shape[1:], num_classes, masked)
@@ -50,7 +50,7 @@ class ReconstructingClassifier(keras.Model):
     def reconstruct(self, images: Tensor, classes: Tensor) -> Tensor:
         """Redraw each image from the features of the given class."""
         poses, _ = self.encoder(images)
-        return self.decoder([poses, ops.cast(classes, "int32")])
+        return self.decoder([poses, classes])
 
     def train_step(self, data: Any) -> dict[str, Tensor]:
         # The stock step would run the encoder twice: once for the scores, and once for the decoder.
