@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import keras_advdetect as kad
+from benchmarks.scaling import hidden_in
 from keras_advdetect.cli import main
 from keras_advdetect.data import InputSpec, Preprocessing, pictures, records
 from keras_advdetect.serving.signatures import read_each, readers
@@ -174,26 +175,15 @@ def test_12_bit_values_reach_the_model_as_they_are(channels):
         pictures.model_input(tf.io.encode_png(values + 1000).numpy(), spec)
 
 
-def hidden_in(cover, hidden, preprocessing):
-    """An image-scaling attack: `cover`, with just those pixels replaced that the resize reads."""
-    cover = tf.constant(np.asarray(cover)[None], tf.float32)
-    with tf.GradientTape() as tape:
-        tape.watch(cover)
-        resized = preprocessing.apply(cover, hidden.shape[:2])
-    read = tf.convert_to_tensor(tape.gradient(resized, cover))[0].numpy() != 0
-    enlarged = np.asarray(Image.fromarray(hidden).resize(read.shape[1::-1], Image.NEAREST))
-    return np.uint8(np.where(read, enlarged, cover[0]))
-
-
 def test_a_scaling_attack_is_flagged_and_sharp_texture_is_not():
     spec = spec_of(antialias=False, white_level=4095)
-    cover, hidden = SCENES[0].resize((400, 300)), np.asarray(table.COLOUR.resize(SIZE[::-1]))
+    cover, hidden = np.asarray(SCENES[0].resize((400, 300))), np.asarray(table.COLOUR.resize(SIZE[::-1]))
     attacked = hidden_in(cover, hidden, spec.preprocessing)
     assert np.abs(spec.preprocessing.apply(attacked[None], SIZE)[0] - hidden).max() < 1
     assert np.mean(attacked != cover) < 0.02
 
     noise = np.random.default_rng(0).integers(256, size=(300, 400, 3), dtype=np.uint8)
-    files = [saved(Image.fromarray(each), "PNG") for each in (attacked, np.asarray(cover), noise)]
+    files = [saved(Image.fromarray(each), "PNG") for each in (attacked, cover, noise)]
     files += [table.deep(attacked, 4095), table.deep(cover, 4095), table.deep(cover, 8191)]
     found = graph_of(spec)([example(file) for file in files])
     assert list(found) == [1, 2, 4]

@@ -21,6 +21,8 @@ File = PathLike | bytes | BinaryIO | Image.Image
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 32_768  # resizing holds a strip as long as the picture, however thin that is
 MAX_BYTES = 512 << 20
+# For each EXIF orientation: whether to transpose, and then whether to reverse the rows and the columns.
+TURNS = ((0, 0, 0), (0, 0, 1), (0, 1, 1), (0, 1, 0), (1, 0, 0), (1, 0, 1), (1, 1, 1), (1, 1, 0))
 TOO_LARGE = f"the picture has more than {MAX_PIXELS:,} pixels, or a side of more than {MAX_SIDE:,}"
 
 
@@ -123,10 +125,12 @@ def _decode(stream: BinaryIO) -> np.ndarray:
         raise _Refusal(TOO_LARGE)
     if formats.is_16_bit_png(header) and not image.mode.startswith("I"):
         # Pillow keeps only the high byte of 16-bit colour, which for 12-bit data leaves 16 levels.
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
         stream.seek(0)
         channels = 4 if image.has_transparency_data else 3
-        return np.asarray(upright(tf.io.decode_png(stream.read(), channels, tf.uint16), orientation))
+        return np.asarray(
+            upright(tf.io.decode_png(stream.read(), channels, tf.uint16), orientation if orientation in range(9) else 1)
+        )
     wide_tiff = image.format == "TIFF" and np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 1)) > 8
     ImageOps.exif_transpose(image, in_place=True)
     pixels = _pixels(image)
@@ -152,20 +156,17 @@ def _pixels(image: Image.Image) -> np.ndarray:
 
 def upright(picture: Any, orientation: Any) -> Any:
     """A tensor `(H, W, C)` turned as its EXIF orientation, from 1 to 8, asks."""
-    for orientations, turn in (
-        ([5, 6, 7, 8], lambda x: tf.transpose(x, (1, 0, 2))),
-        ([2, 3, 6, 7], lambda x: tf.reverse(x, [1])),
-        ([3, 4, 7, 8], lambda x: tf.reverse(x, [0])),
-    ):
-        wanted = tf.reduce_any(tf.equal(orientation, orientations))
-        picture = tf.cond(wanted, functools.partial(turn, picture), functools.partial(tf.identity, picture))
-    return picture
+    row = tf.where((orientation >= 1) & (orientation <= 8), orientation - 1, tf.zeros_like(orientation))
+    transposed, *flipped = tf.unstack(tf.gather(np.array(TURNS, bool), row))
+    picture = tf.transpose(picture, tf.where(transposed, [1, 0, 2], [0, 1, 2]))
+    return tf.raw_ops.ReverseV2(tensor=picture, axis=tf.where(flipped)[:, 0])
 
 
 def to_full_scale(picture: Any, white_level: int) -> Any:
     """A 16-bit tensor with its colours stretched so that `white_level` becomes 65,535. Its opacity is kept."""
     gains = [MAX_LEVEL / white_level] * 3 + [1.0]
-    return tf.saturate_cast(tf.round(tf.cast(picture, tf.float32) * gains[: picture.shape[2]]), tf.uint16)
+    stretched = tf.cast(picture, tf.float32) * tf.constant(gains)[: tf.shape(picture)[2]]
+    return tf.saturate_cast(tf.round(stretched), tf.uint16)
 
 
 def _opaque(picture: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:

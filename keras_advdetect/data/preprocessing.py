@@ -15,12 +15,11 @@ RESIZES = ("stretch", "crop", "pad")
 MAX_LEVEL = 65_535
 WHITE_LEVELS = (255, 1023, 4095, 16_383, MAX_LEVEL)  # the depths that cameras and scanners store in 16-bit files
 
-# A sampled pixel is an outlier if it is this far from the mean of the source pixels around it: so many of their
-# standard deviations, plus a share of the range. A picture with too many outliers is a scaling attack.
-# `python -m benchmarks.scaling` measures these values on clean and attacked pictures.
-OUTLIER_DEVIATIONS = 1.5
-OUTLIER_MARGIN = 12 / 255
-MAX_OUTLIERS = 0.05
+# The check for scaling attacks, as `Preprocessing.outliers` describes it. The margin and the limit were chosen to lie
+# between clean photos, text and noise, and attacks on photos and digits. `benchmarks/scaling.py` measures them.
+OUTLIER_WINDOW = 3  # pixels of the resized picture
+OUTLIER_MARGIN = 4 / 255
+MAX_OUTLIERS = 0.07
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,10 +134,11 @@ class Preprocessing:
         return tf.saturate_cast(tf.round(resized), picture.dtype), attacked
 
     def outliers(self, picture: Tensor, size: Sequence[int]) -> Tensor:
-        """The share of the resized picture's pixels that are unlike the source pixels around them.
+        """The share of the resized picture in which the pixels that were read are unlike those that were skipped.
 
-        In a clean picture, a sampled pixel is as far from its neighbours' mean as any of them is. So the yardstick is
-        their own spread, and sharp texture raises no alarm.
+        In each small window, the mean of the pixels read is compared with the mean of all source pixels. Aliasing
+        largely cancels within a window, and a hidden picture does not. The two may differ by the source's standard
+        deviation there, so that sharp texture raises no alarm.
         """
         images, grid = self._locate(picture[None], size)
 
@@ -146,8 +146,10 @@ class Preprocessing:
             unit = tf.cast(images[..., channel, None], tf.float32) / picture.dtype.max
             sampled = tf.clip_by_value(resample(unit, grid, self.interpolation, self.antialias), 0, 1)
             mean, square = (resample(each, grid, "bilinear", True) for each in (unit, tf.square(unit)))
-            deviation = tf.sqrt(tf.nn.relu(square - tf.square(mean)))
-            return tf.abs(sampled - mean) > OUTLIER_DEVIATIONS * deviation + OUTLIER_MARGIN
+            gap, variance = (
+                tf.nn.avg_pool2d(each, OUTLIER_WINDOW, 1, "SAME") for each in (sampled - mean, square - tf.square(mean))
+            )
+            return tf.abs(gap) > tf.sqrt(tf.nn.relu(variance)) + OUTLIER_MARGIN
 
         found = tf.map_fn(unlike, tf.range(picture.shape[2]), parallel_iterations=1, fn_output_signature=tf.bool)
         share = tf.reduce_mean(tf.cast(tf.reduce_any(found, 0), tf.float32))

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_advdetect.backend.types import Tensor
@@ -15,13 +16,18 @@ TIFF_TYPE_BYTES = (0, 1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4, 0, 0, 8)  # by the 
 
 def require(*conditions: Tensor) -> contextlib.AbstractContextManager[Any]:
     """A block that runs only if all values of all conditions are true. Otherwise the graph fails."""
-    holds = tf.reduce_all([tf.reduce_all(condition) for condition in conditions])
+    holds = tf.reduce_all([each if each.shape.rank == 0 else tf.reduce_all(each) for each in conditions])
     return tf.control_dependencies([tf.raw_ops.Assert(condition=holds, data=["The file has a form that is refused."])])
 
 
 def matches(text: Tensor, pattern: str) -> Tensor:
     """Whether the whole of `text` matches. In the pattern, `\\C` stands for any byte."""
     return tf.strings.regex_full_match(text, pattern)
+
+
+def select(values: Tensor, wanted: Tensor) -> Tensor:
+    """As `tf.boolean_mask`, in a fifth of the operations. Their number sets the time that an export takes."""
+    return tf.gather_nd(values, tf.where(wanted))
 
 
 class File:
@@ -34,14 +40,15 @@ class File:
         return tf.strings.substr(self.contents, 0, len(magic)) == magic
 
     def text(self, at: Any, length: Any) -> Tensor:
-        at = tf.minimum(tf.cast(at, tf.int64), self.size)
-        return tf.strings.substr(self.contents, at, tf.broadcast_to(tf.cast(length, tf.int64), tf.shape(at)))
+        at, length = tf.minimum(self.size, at), tf.convert_to_tensor(length, tf.int64)
+        return tf.strings.substr(self.contents, at, length if length.shape.rank == at.shape.rank else length + 0 * at)
 
     def number(self, at: Any, length: int, little: Any = False) -> Tensor:
-        """An unsigned integer of `length` bytes."""
+        """An unsigned integer of `length` bytes, whose least significant comes first if it is `little`."""
         digits = tf.cast(tf.io.decode_raw(self.text(at, length), tf.uint8, fixed_length=length), tf.int64)
-        places = tf.constant([256**place for place in range(length)], tf.int64)
-        return tf.reduce_sum(digits * tf.where(little, places, places[::-1]), -1)
+        places = 256 ** np.arange(length, dtype=np.int64)
+        choose = tf.where if tf.is_tensor(little) else np.where
+        return tf.reduce_sum(digits * choose(little, places, places[::-1]), -1)
 
     def walk(
         self,
@@ -79,9 +86,9 @@ def exif_orientation(block: Tensor) -> Tensor:
     directory = number(4, 4)
     entries = directory + 2 + 12 * tf.range(number(directory, 2))
     wanted = number(entries, 2) == ORIENTATION_TAG
-    found = tf.boolean_mask(entries, wanted)
+    found = select(entries, wanted)
     # Pillow stops at the first entry whose data lies outside the block, and would not see an orientation after it.
-    earlier = tf.boolean_mask(entries, tf.cumsum(tf.cast(wanted, tf.int32), reverse=True) > 0)
+    earlier = select(entries, tf.cumsum(tf.cast(wanted, tf.int32), reverse=True) > 0)
     sizes = tf.gather(tf.constant(TIFF_TYPE_BYTES, tf.int64), number(earlier + 2, 2)) * number(earlier + 4, 4)
     with require(
         little | exif.starts(b"MM\0*"),

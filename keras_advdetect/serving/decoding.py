@@ -6,13 +6,15 @@ first, and only the common forms are let through, on which the two libraries are
 
 import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_advdetect.backend.types import Tensor
 from keras_advdetect.data import pictures
 from keras_advdetect.data.preprocessing import MAX_LEVEL, Preprocessing
-from keras_advdetect.serving.containers import File, exif_orientation, matches, require
+from keras_advdetect.serving.containers import File, exif_orientation, matches, require, select
 
 Finish = Callable[[Tensor], Tensor]
 
@@ -25,91 +27,118 @@ WEBP_ANIMATED, WEBP_EXIF = 0x02, 0x08
 GREY_PALETTE = b"".join(bytes([level, level, level, 0]) for level in range(256))
 
 
+class Checked(NamedTuple):
+    """What the check of a file's structure found.
+
+    Attributes:
+        contents: The bytes that are safe to decode.
+        sides: The width and the height.
+        exif: Its EXIF blocks, as a vector.
+        xmp: A vector of the parts of the file that may hold XMP.
+        transparent: Whether it is a PNG with an alpha channel.
+    """
+
+    contents: Tensor
+    sides: Tensor
+    exif: Tensor
+    xmp: Tensor
+    transparent: Tensor
+
+
 def decode(contents: Tensor, preprocessing: Preprocessing, finish: Finish) -> Tensor:
     """`finish` of a file's upright, opaque RGB picture, which is uint16 for a 16-bit PNG and uint8 for any other."""
     file = File(contents)
-    deep = file.starts(b"\x89PNG") & (file.number(24, 1) == 16)
-    readers = [
-        (file.starts(b"\xff\xd8\xff"), _jpeg),
-        (file.starts(b"\x89PNG"), _png),
-        (file.starts(b"RIFF"), _webp),
-        (file.starts(b"GIF8"), _gif),
-        (file.starts(b"BM"), _bmp),
-    ]
+    checks = {b"\xff\xd8\xff": _jpeg, b"\x89PNG": _png, b"RIFF": _webp, b"GIF8": _gif, b"BM": _bmp}
+    jpeg, png, webp, *_ = kinds = [file.starts(magic) for magic in checks]
+    with require(tf.reduce_any(kinds)):
+        index = tf.argmax(tf.cast(kinds, tf.int32), output_type=tf.int32)
+    found = tf.switch_case(index, [functools.partial(check, file) for check in checks.values()])
+    orientation = tf.cond(tf.size(found.exif) > 0, lambda: exif_orientation(found.exif[0]), lambda: np.int64(0))
+    with require(
+        (found.sides > 0) & (found.sides <= pictures.MAX_SIDE),
+        tf.reduce_prod(found.sides) <= pictures.MAX_PIXELS,
+        tf.size(found.exif) <= 1,
+        (orientation > 0) | ~matches(found.xmp, XMP_ROTATION),
+    ):
+        contents = tf.identity(found.contents)
 
-    def opaque(picture: Tensor, orientation: Tensor) -> Tensor:
-        white = picture.dtype.max
+    def decoded(dtype: tf.DType, transparent: Tensor) -> Tensor:
+        # Asked for an alpha channel that a PNG lacks, TensorFlow makes pictures of under 8 bits transparent.
+        with_channels = functools.partial(tf.io.decode_image, contents, dtype=dtype, expand_animations=False)
+        return tf.cond(transparent, lambda: with_channels(4), lambda: with_channels(3))
+
+    def finished(picture: Tensor) -> Tensor:
         rgb = tf.cond(
-            tf.reduce_min(picture[..., 3:]) < white,  # the least of no values is the type's greatest
-            lambda: preprocessing.on_background(tf.ensure_shape(picture, (None, None, 4))),
+            tf.reduce_min(picture[..., 3:]) < picture.dtype.max,  # the least of no values is the type's greatest
+            lambda: preprocessing.on_background(picture),
             lambda: picture[..., :3],
         )
         return finish(tf.ensure_shape(pictures.upright(rgb, orientation), (None, None, 3)))
 
     def eight_bits() -> Tensor:
-        found = tf.stack([test for test, _ in readers])
-        with require(tf.reduce_any(found)):
-            index = tf.argmax(tf.cast(found, tf.int32), output_type=tf.int32)
-        return opaque(*tf.switch_case(index, [functools.partial(read, file) for _, read in readers]))
+        decoders = [
+            lambda: decoded(tf.uint8, found.transparent),
+            lambda: tf.io.decode_jpeg(contents, 3, dct_method="INTEGER_ACCURATE"),  # Pillow's method
+            lambda: tf.io.decode_image(contents, expand_animations=False),  # WebP's channels cannot be chosen
+        ]
+        return finished(tf.switch_case(tf.cast(jpeg, tf.int32) + 2 * tf.cast(webp, tf.int32), decoders))
 
     def sixteen_bits() -> Tensor:
-        picture, orientation = _png(file, tf.uint16)
-        white_level = preprocessing.white_level or MAX_LEVEL
+        picture, white_level = decoded(tf.uint16, found.transparent), preprocessing.white_level or MAX_LEVEL
         if white_level < MAX_LEVEL:
             with require(tf.reduce_max(picture[..., :3]) <= white_level):
                 picture = pictures.to_full_scale(picture, white_level)
-        return opaque(picture, orientation)
+        return finished(picture)
 
-    return tf.cond(deep, sixteen_bits, eight_bits)
-
-
-def _fits(width: Tensor, height: Tensor) -> Tensor:
-    sides = tf.stack([width, height])
-    return tf.reduce_all((sides > 0) & (sides <= pictures.MAX_SIDE)) & (width * height <= pictures.MAX_PIXELS)
+    return tf.cond(png & (file.number(24, 1) == 16), sixteen_bits, eight_bits)
 
 
-def _jpeg(file: File) -> tuple[Tensor, Tensor]:
+def _checked(
+    contents: Tensor, conditions: list[Tensor], sides: Any, exif: Any = (), xmp: Any = (), transparent: Any = False
+) -> Checked:
+    blocks = (tf.convert_to_tensor(each, tf.string) for each in (exif, xmp))
+    with require(*conditions):
+        return Checked(tf.identity(contents), tf.convert_to_tensor(sides), *blocks, tf.convert_to_tensor(transparent))
+
+
+def _jpeg(file: File) -> Checked:
     """Grey or colour, but not CMYK, which the two libraries convert differently."""
     starts = file.walk(2, lambda at: at + 2 + file.number(at + 2, 2), lambda at: file.number(at + 1, 1) == JPEG_SCAN)
     segments, markers = starts[:-1], file.number(starts[:-1] + 1, 1)
     known = tf.reduce_any(markers[:, None] == tf.constant(JPEG_MARKERS, tf.int64), 1)
     is_exif = (markers == JPEG_APP1) & (file.text(segments + 4, 6) == b"Exif\0\0")
-    exif = tf.boolean_mask(file.text(segments + 10, file.number(segments + 2, 2) - 8), is_exif)
+    exif = select(file.text(segments + 10, file.number(segments + 2, 2) - 8), is_exif)
     height, width, channels = tf.unstack(tf.image.extract_jpeg_shape(file.contents, tf.int64))
-    with require(file.number(starts, 1) == 0xFF, known, _fits(width, height), channels <= 3):
-        picture = tf.io.decode_jpeg(file.contents, 3, dct_method="INTEGER_ACCURATE")  # Pillow's method
-    return picture, _orientation(exif, file.text(0, starts[-1]))
+    conditions = [file.number(starts, 1) == 0xFF, known, channels <= 3]
+    return _checked(file.contents, conditions, [width, height], exif, file.text(0, starts[-1])[None])
 
 
-def _png(file: File, dtype: tf.DType = tf.uint8) -> tuple[Tensor, Tensor]:
+def _png(file: File) -> Checked:
     """Not animated, and transparent only through an alpha channel or a palette."""
     starts = file.walk(8, lambda at: at + 12 + file.number(at, 4), lambda at: file.text(at + 4, 4) == b"IEND")
     kinds, lengths = file.text(starts + 4, 4), file.number(starts, 4)
 
     def bodies(pattern: str) -> Tensor:
-        wanted = matches(kinds, pattern)
-        return file.text(tf.boolean_mask(starts, wanted) + 8, tf.boolean_mask(lengths, wanted))
+        return file.text(*tf.unstack(select(tf.stack([starts + 8, lengths], 1), matches(kinds, pattern)), axis=1))
 
-    order = tf.strings.reduce_join(tf.boolean_mask(kinds, matches(kinds, "IHDR|PLTE|tRNS|IDAT|acTL|fcTL|fdAT")))
-    colours, opacities = (tf.reduce_sum(tf.strings.length(bodies(kind))) for kind in ("PLTE", "tRNS"))
+    order = tf.strings.reduce_join(select(kinds, matches(kinds, "IHDR|PLTE|tRNS|IDAT|acTL|fcTL|fdAT")))
+    colours, opacities = (tf.reduce_sum(select(lengths, kinds == kind)) for kind in (b"PLTE", b"tRNS"))
     texts = bodies("tEXt|zTXt|iTXt")
-    # Pillow also finds an orientation in these, some of which are compressed.
-    hidden = r"(exif|xmp|Raw profile type exif)\x00\C*|XML:com\.adobe\.xmp\x00[^\x00]\C*"
-    with require(
+    # Pillow also finds an orientation in these texts, and in XMP that is compressed and so cannot be searched.
+    hidden = matches(texts, r"(exif|xmp|Raw profile type exif|XML:com\.adobe\.xmp)\x00\C*")
+    plain_xmp = matches(texts, r"XML:com\.adobe\.xmp\x00\x00\x00\C*")
+    colour_type = file.number(25, 1)
+    conditions = [
         kinds[0] == b"IHDR",
         matches(order, "IHDR(PLTE(tRNS)?)?(IDAT)+"),
-        (opacities == 0) | ((file.number(25, 1) == PNG_PALETTE) & (3 * opacities <= colours)),
-        ~matches(texts, hidden),
-        ~matches(bodies("zTXt"), r"XML:com\.adobe\.xmp\x00\C*"),
-        _fits(file.number(16, 4), file.number(20, 4)),
-    ):
-        # Asked for an alpha channel that the file lacks, TensorFlow makes pictures of under 8 bits transparent.
-        transparent = (opacities > 0) | (file.number(25, 1) & PNG_ALPHA != 0)
-        picture = tf.cond(transparent, *(functools.partial(tf.io.decode_png, file.contents, n, dtype) for n in (4, 3)))
-    return picture, _orientation(bodies("eXIf"), texts)
+        (opacities == 0) | ((colour_type == PNG_PALETTE) & (3 * opacities <= colours)),
+        plain_xmp | ~hidden,
+    ]
+    transparent = (opacities > 0) | (colour_type & PNG_ALPHA != 0)
+    return _checked(file.contents, conditions, file.number([16, 20], 4), bodies("eXIf"), texts, transparent)
 
 
-def _webp(file: File) -> tuple[Tensor, Tensor]:
+def _webp(file: File) -> Checked:
     """Not animated: on TensorFlow 2.20 and 2.21, such a file corrupts the heap."""
     number = functools.partial(file.number, little=True)
 
@@ -118,33 +147,22 @@ def _webp(file: File) -> tuple[Tensor, Tensor]:
 
     starts = file.walk(12, following, lambda at: following(at) >= 8 + number(4, 4))
     kinds = file.text(starts, 4)
-    bodies = {kind: tf.boolean_mask(starts, kinds == kind) for kind in (b"EXIF", b"XMP ")}
+    bodies = {kind: select(starts, kinds == kind) for kind in (b"EXIF", b"XMP ")}
     exif, xmp = (file.text(at + 8, number(at + 4, 4)) for at in bodies.values())
     extended, lossless = kinds[0] == b"VP8X", kinds[0] == b"VP8L"
     flags = tf.where(extended, number(20, 1), tf.constant(0, tf.int64))
-    width, height = tf.unstack(
-        tf.where(
-            extended,
-            [number(24, 3) + 1, number(27, 3) + 1],
-            tf.where(
-                lossless,
-                [number(21, 4) % 2**14 + 1, number(21, 4) // 2**14 % 2**14 + 1],
-                [number(26, 2) % 2**14, number(28, 2) % 2**14],
-            ),
-        )
-    )
-    with require(
+    packed = tf.where(lossless, number(21, 4) // [1, 2**14] % 2**14 + 1, number([26, 28], 2) % 2**14)
+    conditions = [
         file.text(8, 4) == b"WEBP",
         matches(tf.strings.reduce_join(kinds), "VP8[ L]|VP8X(ICCP)?((ALPH)?VP8 |VP8L)(EXIF|XMP )*"),
         flags & WEBP_ANIMATED == 0,
         (flags & WEBP_EXIF != 0) == (tf.size(exif) > 0),
-        _fits(width, height),
-    ):
-        picture = tf.io.decode_image(file.contents, expand_animations=False)
-    return picture, _orientation(tf.strings.regex_replace(exif, r"^Exif\x00\x00", ""), xmp)
+    ]
+    sides = tf.where(extended, number([24, 27], 3) + 1, packed)
+    return _checked(file.contents, conditions, sides, tf.strings.regex_replace(exif, r"^Exif\x00\x00", ""), xmp)
 
 
-def _gif(file: File) -> tuple[Tensor, Tensor]:
+def _gif(file: File) -> Checked:
     """The first frame, if it is opaque and fills the canvas. The rest are cut off, as TensorFlow would unpack all."""
     number = functools.partial(file.number, little=True)
 
@@ -158,34 +176,26 @@ def _gif(file: File) -> tuple[Tensor, Tensor]:
     starts = file.walk(first, lambda at: after_blocks(at + 2), lambda at: file.text(at, 1) != b"!", limit=8)
     extensions, frame = starts[:-1], starts[-1]
     transparent = (number(extensions + 1, 1) == 0xF9) & (number(extensions + 3, 1) % 2 == 1)
-    with require(
-        file.text(frame, 5) == b",\0\0\0\0",
-        file.text(frame + 5, 4) == file.text(6, 4),
+    conditions = [
+        file.text(frame, 9) == b",\0\0\0\0" + file.text(6, 4),
         number(extensions + 2, 1) > 0,
         ~transparent,
-        _fits(number(6, 2), number(8, 2)),
-    ):
-        end = after_blocks(frame + 11 + palette_bytes(number(frame + 9, 1)))
-        return tf.io.decode_gif(file.text(0, end) + b";")[0], tf.constant(1, tf.int64)
+    ]
+    end = after_blocks(frame + 11 + palette_bytes(number(frame + 9, 1)))
+    return _checked(file.text(0, end) + b";", conditions, number([6, 8], 2))
 
 
-def _bmp(file: File) -> tuple[Tensor, Tensor]:
+def _bmp(file: File) -> Checked:
     """Uncompressed, in true colour or plain grey. TensorFlow would give any other palette's indices as pixels."""
     number = functools.partial(file.number, little=True)
-    header, bits, height = number(14, 4), number(28, 2), number(22, 4)
-    grey = (bits == 8) & (file.text(14 + header, 1024) == GREY_PALETTE) & (number(46, 4) % 256 == 0)
-    with require(
+    offset, header, width, height, compression, colours = tf.unstack(number([10, 14, 18, 22, 30, 46], 4), 6)
+    bits = number(28, 2)
+    grey = (bits == 8) & (file.text(14 + header, 1024) == GREY_PALETTE) & ((colours == 0) | (colours == 256))
+    conditions = [
         tf.reduce_any(header == [40, 108, 124]),
-        number(30, 4) == 0,
+        compression == 0,
         (bits == 24) | (bits == 32) | grey,
-        number(10, 4) >= 14 + header + 1024 * tf.cast(grey, tf.int64),
-        _fits(number(18, 4), tf.minimum(height, 2**32 - height)),  # a negative height means top row first
-    ):
-        return tf.io.decode_bmp(file.contents, 3), tf.constant(1, tf.int64)
-
-
-def _orientation(exif: Tensor, xmp: Tensor) -> Tensor:
-    """From a file's EXIF blocks, of which there may be one. An orientation in XMP alone is refused."""
-    orientation = tf.cond(tf.size(exif) > 0, lambda: exif_orientation(exif[0]), lambda: tf.constant(0, tf.int64))
-    with require(tf.size(exif) <= 1, (orientation > 0) | ~matches(xmp, XMP_ROTATION)):
-        return tf.identity(orientation)
+        offset >= 14 + header + 1024 * tf.cast(grey, tf.int64),
+    ]
+    # A negative height means that the top row comes first.
+    return _checked(file.contents, conditions, [width, tf.minimum(height, 2**32 - height)])
