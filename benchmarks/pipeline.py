@@ -1,7 +1,6 @@
 """Time attack generation on Beam beside the library's own, and again on ten times the images. It needs `[tfx]`."""
 
 import itertools
-import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -12,7 +11,6 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 import keras_advdetect as kad
 from benchmarks import common
-from keras_advdetect.backend.batching import chunk_size
 from keras_advdetect.data import records
 from keras_advdetect.loading import read
 from keras_advdetect.tfx import attacking
@@ -34,8 +32,8 @@ def attack(model: Path, data: str, count: int, on_beam: bool) -> float:
             kad.generate_examples(kad.guard.load(model), path, recipe=recipe, seed=0).save(f"{folder}/examples.npz")
 
         def by_beam() -> None:
-            shards = math.ceil(count / (4 * chunk_size(sample.spec.shape)))
-            plan = attacking.Plan(folder, f"{folder}/out", sample.spec, None, recipe, 1, shards, 0)
+            shards = attacking.shards_for(list(map(attacking.key_of, records.stream([path]))), sample.spec.shape)
+            plan = attacking.Plan(folder, f"{folder}/out", sample.spec, None, recipe, shards, 0)
             with beam.Pipeline(FnApiRunner()) as pipeline:
                 _ = pipeline | beam.io.ReadFromTFRecord(path) | attacking.Attack(plan)
 

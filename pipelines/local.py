@@ -4,21 +4,18 @@ With no arguments it guards a small classifier of the digits that come with the 
 """
 
 import argparse
-import dataclasses
 import filecmp
 import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
+from options import LOCAL_BEAM, add_options, components
 from tfx import v1 as tfx
 from tfx.orchestration.metadata import Metadata
 
 from keras_advdetect import digits
 from keras_advdetect.files import replacing
-from keras_advdetect.tfx import Settings, classifier_components, guard_components
-
-BEAM = ["--runner=FnApiRunner", "--sdk_container_image=unused"]  # or Beam would download another runner
 
 
 def arguments() -> argparse.Namespace:
@@ -26,14 +23,8 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--model", help="a .keras or .h5 file, or resnet18, capsnet or cnn_r to train one")
     parser.add_argument("--data", help="a folder with a sub-folder for each class, an .npz, TFRecords or a TFDS name")
     parser.add_argument("--root", type=Path, default="results/pipeline", help="for artifacts, metadata and the guard")
-    parser.add_argument("--shape", type=int, nargs=3, metavar=("H", "W", "C"), help="of the images, to train on")
-    parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--workers", type=int, default=1, help="processes that generate attacks")
-    for field in dataclasses.fields(Settings):
-        kind = {"action": argparse.BooleanOptionalAction} if field.type is bool else {"type": field.type}
-        parser.add_argument(
-            f"--{field.name.replace('_', '-')}", default=field.default, help="(default: %(default)s)", **kind
-        )
+    add_options(parser)
     args = parser.parse_args()
     if (args.model is None) != (args.data is None):
         parser.error("give both --model and --data, or neither")
@@ -73,19 +64,15 @@ def publish(pushed: Path, serving: Path) -> Path:
 def main() -> int:
     args = arguments()
     root = args.root.resolve()
-    model, data = (args.model, args.data) if args.model else demo_files(root / "demo")
-    settings = Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)})
-    examples, classifier, split = classifier_components(data, model, args.shape, args.epochs, settings.seed)
-    steps = guard_components(
-        examples.outputs["examples"], classifier.outputs["model"], str(root / "pushed"), settings, split
-    )
+    if not args.model:
+        args.model, args.data = demo_files(root / "demo")
+    steps = components(args, str(root / "pushed"))
     workers = [f"--direct_num_workers={args.workers}", "--direct_running_mode=multi_processing"]
-    steps["attack"].with_beam_pipeline_args(BEAM + workers * (args.workers > 1))
+    steps["attack"].with_beam_pipeline_args(LOCAL_BEAM + workers if args.workers > 1 else LOCAL_BEAM)
 
     root.mkdir(parents=True, exist_ok=True)
     metadata = tfx.orchestration.metadata.sqlite_metadata_connection_config(str(root / "metadata.sqlite"))
-    components = [examples, classifier, *steps.values()]
-    pipeline = tfx.dsl.Pipeline("guard", str(root / "artifacts"), metadata, components, enable_cache=True)
+    pipeline = tfx.dsl.Pipeline("guard", str(root / "artifacts"), metadata, list(steps.values()), enable_cache=True)
     tfx.orchestration.LocalDagRunner().run(pipeline)
 
     with Metadata(metadata) as connection:

@@ -69,11 +69,6 @@ def rows_to_fit(source: Source, fpr: float, limit: int, seed: int) -> np.ndarray
     return distinct[: fitting_count(len(distinct), len(first) - len(distinct), fpr, limit)]
 
 
-def check_count(count: int, fpr: float) -> int:
-    fitting_count(count, 0, fpr, count)
-    return calibration.images_needed(fpr)
-
-
 def _copy_first(clean: ImageSet, count: int) -> ImageSet:
     """The first images as a copy, since a view would keep all of them in memory."""
     return clean[np.arange(min(count, len(clean)))]

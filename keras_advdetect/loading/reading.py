@@ -69,8 +69,9 @@ def read(
         )
     origins = np.fromiter(map(files.get, data.fingerprints(images).tolist()), object) if files else None
     if source.preprocessing and not spec:
-        found = source.preprocessing
-        preprocessing = dataclasses.replace(declared, white_level=found.white_level) if declared else found
+        preprocessing = source.preprocessing
+        if declared and preprocessing != dataclasses.replace(declared, white_level=preprocessing.white_level):
+            raise ValueError(f"The pictures were preprocessed already, and not as declared: {preprocessing}.")
     images, spec = _as_input(classifier, source, images, labels, spec, verbose)
     spec = _with(spec, preprocessing)
     names = source.class_names if len(source.class_names or ()) == classifier.num_classes else None
@@ -87,13 +88,20 @@ def max_images_in_memory(shape: Sequence[int]) -> int:
     return images_within(MAX_BYTES // 4, shape)
 
 
+def usual_shape(classifier: Classifier) -> tuple[int, ...]:
+    """The model's input shape. Where it takes any size, the one that it resizes to itself, or else `DEFAULT_SIDE`."""
+    size = classifier.native_size or (DEFAULT_SIDE, DEFAULT_SIDE)
+    shape: tuple[Any, ...] = classifier.input_shape
+    return (shape[0] or size[0], shape[1] or size[1], *shape[2:])
+
+
 def picture_shape(classifier: Classifier, opened: Callable[[Sequence[int], int], Source]) -> tuple[int, ...]:
     """The shape that picture files are brought to. `opened` gives so many of them at a shape.
 
     A model that takes any size gets the pictures' own, unless it is more accurate on them at `DEFAULT_SIDE`.
     """
-    usual = tuple(side or DEFAULT_SIDE for side in classifier.input_shape)
-    if all(classifier.input_shape):
+    usual = usual_shape(classifier)
+    if all(classifier.input_shape) or classifier.native_size:
         return usual
     source = opened(usual, SIZE_PROBE)
     own = source.own_size() if source.own_size else None

@@ -2,18 +2,22 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.utils.shared import Shared
 
+from keras_advdetect.backend.batching import chunk_size
 from keras_advdetect.classifier import Classifier
 from keras_advdetect.data import Records
 from keras_advdetect.data.input_spec import InputSpec
 from keras_advdetect.fitting import Recipe, generate_examples
 from keras_advdetect.loading import read
 from keras_advdetect.tfx import storage
+
+SHARD_CHUNKS = 4  # about 1,000 small images, or 64 photos
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Plan:
     Attributes:
         model: The URI of the `Model` artifact.
         output: The URI under which the shards are written.
-        share: Of the images, that are attacked.
+        shards: The shard of each record that is to be attacked, by its `key_of`.
     """
 
     model: str
@@ -31,15 +35,15 @@ class Plan:
     spec: InputSpec
     class_names: tuple[str, ...] | None
     recipe: Recipe
-    share: float
-    shards: int
+    shards: dict[bytes, int]
     seed: int
 
 
 class Attack(beam.PTransform):
     """From serialized `tf.Example`s to files of attacked examples, whose URIs it yields.
 
-    An image's shard follows from its bytes, and a shard's seed from its number, so workers make no difference.
+    The plan fixes each image's shard, and a shard's seed follows from its number. So the result is the same with any
+    number of workers.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -50,10 +54,19 @@ class Attack(beam.PTransform):
         return records | beam.FlatMap(_assign, self.plan) | beam.GroupByKey() | beam.ParDo(_AttackShard(self.plan))
 
 
+def key_of(record: bytes) -> bytes:
+    return hashlib.sha256(record).digest()[:8]
+
+
+def shards_for(keys: Sequence[bytes], shape: Sequence[int]) -> dict[bytes, int]:
+    """Deal records into shards of equal size, each small enough for a worker to hold with its attacked copies."""
+    count = math.ceil(len(keys) / (SHARD_CHUNKS * chunk_size(shape)))
+    return {key: place % count for place, key in enumerate(keys)}
+
+
 def _assign(record: bytes, plan: Plan) -> Iterator[tuple[int, bytes]]:
-    rank = int.from_bytes(hashlib.sha256(b"%d %b" % (plan.seed, record)).digest()[:6]) / 2**48
-    if rank < plan.share:
-        yield int(rank / plan.share * plan.shards), record
+    if (shard := plan.shards.get(key_of(record))) is not None:
+        yield shard, record
 
 
 class _AttackShard(beam.DoFn):
@@ -65,7 +78,7 @@ class _AttackShard(beam.DoFn):
         self.classifier = self.handle.acquire(lambda: Classifier(storage.load_model(self.plan.model)))
 
     def process(self, shard: tuple[int, Iterable[bytes]]) -> Iterator[str]:
-        (number, records), plan = (shard[0], list(shard[1])), self.plan
+        (number, records), plan = (shard[0], sorted(shard[1])), self.plan
         source = Records(lambda: records, plan.class_names)
         clean = read(self.classifier, source, len(records), plan.seed, spec=plan.spec)
         examples = generate_examples(

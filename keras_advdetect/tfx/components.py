@@ -3,28 +3,31 @@
 import contextlib
 import json
 import logging
-import math
 
 import apache_beam as beam
 import numpy as np
 import tensorflow as tf
+from tfx.components.evaluator import executor as stock_evaluator
 from tfx.dsl.component.experimental.annotations import BeamComponentParameter, InputArtifact, OutputArtifact, Parameter
 from tfx.dsl.component.experimental.decorators import component
+from tfx.types.experimental.simple_artifacts import Dataset
 from tfx.types.standard_artifacts import Examples, Model, ModelBlessing, ModelEvaluation
 
 import keras_advdetect as kad
 from keras_advdetect import data
-from keras_advdetect.backend.batching import chunk_size
 from keras_advdetect.data import records
+from keras_advdetect.data.duplicates import first_copies_in
+from keras_advdetect.files import fetched
 from keras_advdetect.fitting import Recipe
 from keras_advdetect.fitting.examples import fitting_limit
-from keras_advdetect.fitting.split import CALIBRATION_SHARE, check_count
+from keras_advdetect.fitting.split import rows_to_fit
 from keras_advdetect.guard import load
 from keras_advdetect.loading import read
-from keras_advdetect.tfx import attacking, blessing, storage
-from keras_advdetect.tfx.storage import AttackedExamples
+from keras_advdetect.tfx import attacking, storage
+from keras_advdetect.tfx import blessing as gates
 
 SHARDS = 8  # files for each split, so that Beam can read them side by side
+PLANNING_IMAGES = 2048  # from which the pixel range and the attacks' budgets are found
 
 
 @component
@@ -33,16 +36,28 @@ def ImageExampleGen(
     source: Parameter[str],
     shape: Parameter[str],
     shares: Parameter[str] = '{"train": 0.8, "eval": 0.2}',
+    preprocessing: Parameter[str] = "{}",
+    class_names: Parameter[str] = "null",
     digest: Parameter[str] = "",
     code: Parameter[str] = "",
 ) -> None:
-    """Examples from a picture folder, an `.npz`, a TFDS name or TFRecords. An image's pixels decide its split.
+    """Examples at the model's size, from a picture folder, a CSV file, an `.npz`, a TFDS name or TFRecords.
 
-    `shape` and `shares` are JSON. `digest` is any text that changes when the data does.
+    A hash of an image's pixels decides its split, and its near copies follow it there.
+
+    Args:
+        source: The path or the name of the data.
+        shape: The model's input shape, as JSON.
+        shares: The share of the images that each split gets, as JSON.
+        preprocessing: The fields of a `kad.Preprocessing`, as JSON. The examples carry it on to the guard.
+        class_names: The classes in the model's order, as JSON.
+        digest: Any text that changes when the data does.
     """
     splits, size = json.loads(shares), tuple(json.loads(shape))
-    opened = data.open_source(source, size)
-    edges = np.cumsum(list(splits.values())) / sum(splits.values())
+    declared = kad.Preprocessing(**json.loads(preprocessing))
+    opened = data.open_source(source, size, class_names=json.loads(class_names), preprocessing=declared)
+    edges = np.cumsum(list(splits.values()))[:-1] / sum(splits.values())
+    first, keys = first_copies_in(opened), []
     with storage.uploading(examples.uri) as folder, contextlib.ExitStack() as stack:
         writers = []
         for name in splits:
@@ -50,9 +65,14 @@ def ImageExampleGen(
             paths = [f"{folder}/Split-{name}/data_tfrecord-{index:05}-of-{SHARDS:05}.gz" for index in range(SHARDS)]
             writers.append([stack.enter_context(tf.io.TFRecordWriter(path, "GZIP")) for path in paths])
         for images, labels in data.once(opened):
+            # The pictures of an `.npz` come at their own size, and are resized when they are read.
+            ready = opened.pictures and (*images.shape[1:], 1)[:3] == (*size, 1)[:3]
+            applied = (opened.preprocessing or declared) if ready else None
             for row, key in enumerate(data.fingerprints(images).tolist()):
-                record = records.write(images[row], None if labels is None else labels[row])
-                writers[np.searchsorted(edges[:-1], key / 2**64)][key % SHARDS].write(record)
+                keys.append(key)
+                split = np.searchsorted(edges, keys[first[len(keys) - 1]] / 2**64)
+                record = records.write(images[row], None if labels is None else labels[row], applied)
+                writers[split][key % SHARDS].write(record)
         (folder / storage.CLASS_NAMES).write_text(json.dumps(opened.class_names))
     examples.split_names = json.dumps(list(splits))
 
@@ -60,7 +80,7 @@ def ImageExampleGen(
 @component
 def ImportClassifier(model: OutputArtifact[Model], path: Parameter[str], digest: Parameter[str] = "") -> None:
     """A `Model` artifact from a `.keras` or `.h5` file. `digest` is any text that changes when the file does."""
-    with storage.fetched(path) as file, storage.uploading(model.uri) as folder:
+    with fetched(path) as file, storage.uploading(model.uri) as folder:
         load(file).save(folder / "model.keras")
 
 
@@ -68,37 +88,42 @@ def ImportClassifier(model: OutputArtifact[Model], path: Parameter[str], digest:
 def GenerateAttacks(
     model: InputArtifact[Model],
     examples: InputArtifact[Examples],
-    attacked: OutputArtifact[AttackedExamples],
+    attacked: OutputArtifact[Dataset],
     split: Parameter[str] = "train",
     max_images: Parameter[int] = 0,
     fpr: Parameter[float] = 0.01,
+    preprocessing: Parameter[str] = "null",
     seed: Parameter[int] = 0,
     code: Parameter[str] = "",
     beam_pipeline: BeamComponentParameter[beam.Pipeline] = None,
 ) -> None:
-    """Attack a split, but for enough to calibrate on. With `max_images=0`, as many as `FitGuard` will use."""
+    """Attack images of a split through Beam, and write shards of `kad.Examples`. The rest are left to calibrate on.
+
+    Args:
+        max_images: How many images to attack at most. 0 is as many as `FitGuard` will use.
+        fpr: The false-alarm rate that the guard will get, which decides how many images must be left.
+        preprocessing: The fields of a `kad.Preprocessing` as JSON, for examples that hold original picture files.
+    """
     classifier, source = kad.Classifier(storage.load_model(model.uri)), storage.read_split(examples, split)
-    count = sum(1 for _ in source.read())
-    needed = check_count(count, fpr)
-    sample = read(classifier, source, 2048, seed)
-    # A hash picks the images, so their number varies a little around this.
-    most = min((1 - CALIBRATION_SHARE) * count, max(count - 1.3 * needed, 1))
-    wanted = min(max_images or fitting_limit(sample.images[0].size), most)
-    shards = math.ceil(wanted / (4 * chunk_size(sample.spec.shape)))
+    fields = json.loads(preprocessing)
+    declared = None if fields is None else kad.Preprocessing(**fields)
+    sample = read(classifier, data.Described(source, declared), PLANNING_IMAGES, seed)
+    spec, limit = sample.spec, max_images or fitting_limit(sample.images[0].size)
+    rows = rows_to_fit(data.open_source(source, spec.shape, preprocessing=spec.preprocessing), fpr, limit, seed)
+    keys = [attacking.key_of(record) for record in source.read()]
+    shards = attacking.shards_for([keys[row] for row in rows], spec.shape)
     recipe = Recipe.measure(classifier, sample)
-    plan = attacking.Plan(
-        model.uri, attacked.uri, sample.spec, sample.class_names, recipe, wanted / count, shards, seed
-    )
+    plan = attacking.Plan(model.uri, attacked.uri, spec, sample.class_names, recipe, shards, seed)
     with beam_pipeline as pipeline:
         _ = pipeline | beam.io.ReadFromTFRecord(storage.split_files(examples, split)) | attacking.Attack(plan)
-    attacked.set_int_custom_property("shards", shards)
+    attacked.set_int_custom_property("shards", len(set(shards.values())))
 
 
 @component
 def FitGuard(
     model: InputArtifact[Model],
     examples: InputArtifact[Examples],
-    attacked: InputArtifact[AttackedExamples],
+    attacked: InputArtifact[Dataset],
     guard: OutputArtifact[Model],
     split: Parameter[str] = "train",
     detectors: Parameter[str] = "default",
@@ -109,7 +134,7 @@ def FitGuard(
     """Fit on the attacked examples, on all GPUs if there are several, and calibrate on the rest of the split."""
     parts: list[kad.Examples] = []
     for uri in sorted(tf.io.gfile.glob(f"{attacked.uri}/*.npz")):
-        with storage.fetched(uri) as file:
+        with fetched(uri) as file:
             parts.append(kad.Examples.load(file))
         if sum(len(part.clean) for part in parts) >= fitting_limit(parts[0].clean.images[0].size):
             break
@@ -127,7 +152,7 @@ def EvaluateGuard(
     guard: InputArtifact[Model],
     examples: InputArtifact[Examples],
     evaluation: OutputArtifact[ModelEvaluation],
-    blessed: OutputArtifact[ModelBlessing],
+    blessing: OutputArtifact[ModelBlessing],
     baseline: InputArtifact[Model] = None,
     split: Parameter[str] = "eval",
     max_false_alarms: Parameter[float] = 0.03,
@@ -140,16 +165,24 @@ def EvaluateGuard(
     """Write the report, and bless the guard if it is within the limits and no worse than `baseline`."""
     source, options = storage.read_split(examples, split), {"max_images": max_images, "seed": seed}
     report = kad.evaluate(storage.load_model(guard.uri), source, adaptive=bool(adaptive), **options)
-    reasons = report.breaches(max_false_alarms) + blessing.too_few_detected(report, min_detection)
+    reasons = report.breaches(max_false_alarms) + gates.too_few_detected(report, min_detection)
     if baseline is not None and baseline.uri != guard.uri:
         before = kad.evaluate(storage.load_model(baseline.uri), source, adaptive=False, **options)
-        reasons += blessing.worse(report, before)
+        reasons += gates.worse(report, before)
     with storage.uploading(evaluation.uri) as folder:
         report.save(folder / "report.html")
         report.save(folder / "report.json")
-    with storage.uploading(blessed.uri) as folder:
+    with storage.uploading(blessing.uri) as folder:
         (folder / ("NOT_BLESSED" if reasons else "BLESSED")).write_text("\n".join(reasons))
-    blessed.set_int_custom_property("blessed", int(not reasons))
-    blessed.set_int_custom_property("current_model_id", guard.id)
+    blessing.set_int_custom_property("blessed", int(not reasons))
+    blessing.set_int_custom_property("current_model_id", guard.id)
     if reasons:
         logging.getLogger(__name__).warning("The guard is not blessed, and will not be pushed. %s", " ".join(reasons))
+
+
+class VertexEvaluator(EvaluateGuard.EXECUTOR_SPEC.executor_class, stock_evaluator.Executor):  # type: ignore[name-defined]
+    """`EvaluateGuard`'s executor, as a subclass of the stock `Evaluator`'s.
+
+    Vertex AI finds the last blessed guard by its resource name. TFX's container entry point puts that name in place of
+    the number `current_model_id`, but only for such a subclass, and only in an output called `blessing`.
+    """

@@ -1,4 +1,4 @@
-"""Joins the components."""
+"""Joins the components into a pipeline."""
 
 import dataclasses
 import hashlib
@@ -9,26 +9,38 @@ from typing import Any
 
 from tensorflow.io import gfile
 from tfx import v1 as tfx
+from tfx.dsl.components.base.executor_spec import ExecutorClassSpec
 
 import keras_advdetect as kad
 from keras_advdetect.guard import load
-from keras_advdetect.loading.reading import DEFAULT_SIDE
-from keras_advdetect.tfx import storage
+from keras_advdetect.loading.reading import usual_shape
 from keras_advdetect.tfx.blessing import LastOtherBlessed
-from keras_advdetect.tfx.components import EvaluateGuard, FitGuard, GenerateAttacks, ImageExampleGen, ImportClassifier
+from keras_advdetect.tfx.components import (
+    EvaluateGuard,
+    FitGuard,
+    GenerateAttacks,
+    ImageExampleGen,
+    ImportClassifier,
+    VertexEvaluator,
+)
 from keras_advdetect.tfx.trainer import ARCHITECTURES
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """How a pipeline fits and judges its guard.
+    """How a pipeline fits its guard, and what the guard must achieve to be pushed.
 
     Attributes:
-        max_false_alarms: The most, on clean images, that a guard may have and be pushed.
-        min_detection: The least, as a mean over the attacks that know only the classifier.
+        detectors: `"default"`, `"fast"` or `"hardened"`.
+        fpr: The share of clean images that the threshold is set to flag.
+        max_false_alarms: The highest false-alarm rate with which a guard is pushed.
+        min_detection: The lowest detection rate with which it is, as a mean over the attacks that do not know it.
         max_images: How many images the report attacks.
         attacked_images: How many are attacked for fitting, or 0 for as many as fitting uses.
         adaptive: Whether the report attacks the guard itself too.
+        seed: Makes the result repeatable.
+        preprocessing: How picture files are resized, where the examples come from your own `ExampleGen`. Those of
+            `classifier_components` carry their own.
     """
 
     detectors: str = "default"
@@ -39,25 +51,48 @@ class Settings:
     attacked_images: int = 0
     adaptive: bool = True
     seed: int = 0
+    preprocessing: kad.Preprocessing | None = None
 
 
 def classifier_components(
-    data: str, model: str, shape: Sequence[int] | None = None, epochs: int = 5, seed: int = 0
+    data: str,
+    model: str,
+    shape: Sequence[int] | None = None,
+    epochs: int = 5,
+    seed: int = 0,
+    preprocessing: kad.Preprocessing | None = None,
+    class_names: Sequence[str] | None = None,
 ) -> tuple[Any, Any, str]:
-    """The examples, the classifier, and the split to guard it with.
+    """The first two components of a pipeline, for users who have none of their own.
 
-    `model` is a file to import, or the name of one of `kad.models` to train on images of `shape`.
+    Args:
+        data: A picture folder, a CSV file, an `.npz`, TFRecords or a TFDS name.
+        model: A `.keras` or `.h5` file to import, or the name of one of `kad.models` to train.
+        shape: The images' `(height, width, channels)`. Training needs it, and an imported model has its own.
+        epochs: How long to train.
+        seed: Makes training repeatable.
+        preprocessing: How picture files are brought to that shape, in training and in the guard.
+        class_names: The classes in the model's order, if that is not alphabetical.
+
+    Returns:
+        The component that makes the examples, the one that makes the classifier, and the name of the split to fit the
+        guard on.
     """
     train = model in ARCHITECTURES
     if shape is None and train:
         raise ValueError(f"Training {model} needs the images' shape, such as (32, 32, 3).")
     if shape is None:
-        with storage.fetched(model) as file:
-            shape = [side or DEFAULT_SIDE for side in kad.Classifier(load(file)).input_shape]
+        shape = usual_shape(kad.Classifier(load(model)))
     # A guard is better for being fitted on images that its classifier has not seen.
     shares = {"train": 0.55, "guard": 0.3, "eval": 0.15} if train else {"train": 0.8, "eval": 0.2}
     examples = ImageExampleGen(
-        source=data, shape=json.dumps(shape), shares=json.dumps(shares), digest=digest(data), code=_code()
+        source=data,
+        shape=json.dumps(shape),
+        shares=json.dumps(shares),
+        preprocessing=_as_json(preprocessing or kad.Preprocessing()),
+        class_names=json.dumps(class_names),
+        digest=digest(data),
+        code=_code(),
     )
     if not train:
         return examples, ImportClassifier(path=model, digest=digest(model)), "train"
@@ -72,14 +107,28 @@ def classifier_components(
 def guard_components(
     examples: Any, model: Any, serving_dir: str, settings: Settings, split: str = "train", kubeflow: bool = False
 ) -> dict[str, Any]:
-    """Everything after a `Trainer`, by name, from the channels `model` and `examples` (with an `eval` split)."""
+    """The components that follow a `Trainer`: they attack, fit, evaluate and push a guard.
+
+    Args:
+        examples: The channel of `Examples`, which need an `eval` split.
+        model: The channel of the `Model`, which must hold a `.keras` file.
+        serving_dir: Where a blessed guard is pushed.
+        settings: How the guard is fitted and judged.
+        split: The split to fit on, at best one that the classifier was not trained on.
+        kubeflow: Whether the pipeline is for `KubeflowV2DagRunner`, which compiles it for Vertex AI.
+
+    Returns:
+        The components, under the keys `attack`, `fit`, `last_blessed`, `evaluate` and `push`.
+    """
     common = {"examples": examples, "seed": settings.seed, "code": _code()}
     fitting = {**common, "model": model, "split": split, "fpr": settings.fpr}
-    attack = GenerateAttacks(**fitting, max_images=settings.attacked_images)
+    attack = GenerateAttacks(
+        **fitting, max_images=settings.attacked_images, preprocessing=_as_json(settings.preprocessing)
+    )
     fit = FitGuard(**fitting, attacked=attack.outputs["attacked"], detectors=settings.detectors)
     guard, artifacts = fit.outputs["guard"], tfx.types.standard_artifacts
     history = {"model": tfx.dsl.Channel(artifacts.Model), "model_blessing": tfx.dsl.Channel(artifacts.ModelBlessing)}
-    if kubeflow:  # which takes the stock strategies alone
+    if kubeflow:  # its compiler takes only the stock strategies
         last = tfx.dsl.Resolver(tfx.dsl.experimental.LatestBlessedModelStrategy, **history)
     else:
         last = tfx.dsl.Resolver(LastOtherBlessed, current=guard, **history)
@@ -92,8 +141,10 @@ def guard_components(
         max_images=settings.max_images,
         adaptive=int(settings.adaptive),
     )
+    if kubeflow:
+        evaluate.executor_spec = ExecutorClassSpec(VertexEvaluator)
     destination = tfx.proto.PushDestination(filesystem={"base_directory": serving_dir})
-    push = tfx.components.Pusher(model=guard, model_blessing=evaluate.outputs["blessed"], push_destination=destination)
+    push = tfx.components.Pusher(model=guard, model_blessing=evaluate.outputs["blessing"], push_destination=destination)
     return {"attack": attack, "fit": fit, "last_blessed": last, "evaluate": evaluate, "push": push}
 
 
@@ -114,6 +165,10 @@ def digest(pattern: str) -> str:
             with open(file, "rb") as stream:
                 total.update(file.encode() + hashlib.file_digest(stream, "sha256").digest())
     return total.hexdigest()
+
+
+def _as_json(preprocessing: kad.Preprocessing | None) -> str:
+    return json.dumps(preprocessing and dataclasses.asdict(preprocessing))
 
 
 def _code() -> str:

@@ -1,4 +1,4 @@
-"""What the artifacts hold. They may be in a bucket, and Keras and NumPy want local files."""
+"""Reads and writes the pipeline's artifacts. They may be in a bucket, and Keras and NumPy need local files."""
 
 import contextlib
 import json
@@ -9,25 +9,12 @@ from typing import Any
 
 import keras
 from tensorflow.io import gfile
-from tfx.types import Artifact
 
 from keras_advdetect.data import Records
+from keras_advdetect.files import fetched, upload
 from keras_advdetect.guard import load
 
 CLASS_NAMES = "class_names.json"
-
-
-class AttackedExamples(Artifact):
-    """Shards of `kad.Examples`, as `.npz` files."""
-
-    TYPE_NAME = "keras_advdetect.AttackedExamples"
-
-
-@contextlib.contextmanager
-def fetched(uri: str) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder:
-        gfile.copy(uri, str(local := Path(folder, Path(uri).name)))
-        yield local
 
 
 @contextlib.contextmanager
@@ -35,10 +22,7 @@ def uploading(uri: str) -> Iterator[Path]:
     """A local folder, whose files are under `uri` once the block has succeeded."""
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder)
-        for file in filter(Path.is_file, Path(folder).rglob("*")):
-            target = f"{uri}/{file.relative_to(folder)}"
-            gfile.makedirs(target.rpartition("/")[0])
-            gfile.copy(str(file), target, overwrite=True)
+        upload(Path(folder), uri)
 
 
 def keras_file(uri: str) -> str:

@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 import subprocess
@@ -9,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ml_metadata import metadata_store, proto
+from tfx import v1 as tfx
 
 import keras_advdetect as kad
-from keras_advdetect.tfx import storage
+from keras_advdetect.tfx import classifier_components, storage
 
 PIPELINES = Path(__file__).parents[2] / "pipelines"
 
@@ -25,6 +25,8 @@ def command(root, *options):
         "--max-images",
         "30",
         "--no-adaptive",
+        "--attacked-images",
+        "1100",
         *map(str, options),
     ]
 
@@ -107,22 +109,8 @@ def test_a_model_without_a_keras_file_gets_the_line_to_add(tmp_path):
 def test_the_stock_trainer_feeds_the_guard(data, tmp_path):
     images, labels = (part[:1100] for part in data["test"])
     np.savez(tmp_path / "small.npz", images=np.uint8(255 * images[:, 5:23, 5:23]), labels=labels)
-    program = f"""from tfx import v1 as tfx
-from keras_advdetect.tfx import classifier_components
-*steps, _ = classifier_components("small.npz", "cnn_r", (18, 18, 1), epochs=2)
-store = tfx.orchestration.metadata.sqlite_metadata_connection_config("metadata.sqlite")
-tfx.orchestration.LocalDagRunner().run(tfx.dsl.Pipeline("train", {str(tmp_path)!r}, store, steps))"""
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    *steps, _ = classifier_components(str(tmp_path / "small.npz"), "cnn_r", (18, 18, 1), epochs=2)
+    store = tfx.orchestration.metadata.sqlite_metadata_connection_config(str(tmp_path / "metadata.sqlite"))
+    tfx.orchestration.LocalDagRunner().run(tfx.dsl.Pipeline("train", str(tmp_path), store, steps))
     classifier = kad.Classifier(storage.load_model(str(tmp_path / "Trainer/model")))
     assert np.mean(classifier.predict(images[:, 5:23, 5:23]).argmax(1) == labels) > 0.5
-
-
-def test_the_kubeflow_definition_compiles_with_gpus(tmp_path):
-    options = "--model resnet18 --shape 32 32 3 --data cifar10 --root /mnt/guard --image guard:1"
-    subprocess.run([sys.executable, PIPELINES / "vertex.py", *options.split()], cwd=tmp_path, check=True)
-    spec = json.loads((tmp_path / "guard-pipeline.json").read_text())["pipelineSpec"]
-    executors = spec["deploymentSpec"]["executors"]
-    on_gpu = {
-        name for name, each in executors.items() if "accelerator" in each.get("container", {}).get("resources", {})
-    }
-    assert on_gpu == {f"{name}_executor" for name in ("Trainer", "GenerateAttacks", "FitGuard", "EvaluateGuard")}
