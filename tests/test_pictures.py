@@ -14,29 +14,14 @@ from PIL import Image, ImageOps
 import keras_advdetect as kad
 from benchmarks.scaling import hidden_in
 from keras_advdetect.cli import main
-from keras_advdetect.data import InputSpec, Preprocessing, pictures, records
-from keras_advdetect.serving.signatures import read_each, readers
+from keras_advdetect.data import InputSpec, Preprocessing, pictures
 from tests import picture_files as table
 from tests.picture_files import saved
+from tests.test_decoding import SIZE, example, graph_of, spec_of
 
-SIZE = (24, 20)
 NOISE = np.random.default_rng(0).integers(256, size=(19, 23, 3), dtype=np.uint8)
 # Smooth enough that Pillow, which rounds and clips between its two passes, stays within a level or two.
 SCENES = [Image.fromarray(NOISE // 2 + 64).resize(size, Image.BICUBIC) for size in ((91, 64), (50, 133), (13, 17))]
-
-
-def spec_of(shape=(*SIZE, 3), bounds=(0, 255), bgr=False, **options):
-    return InputSpec(shape, "float32", bounds, bgr, Preprocessing(**options))
-
-
-def graph_of(spec):
-    """For serialized examples, a dict from each row that the graph reads to its image."""
-    read = tf.function(lambda rows: read_each(readers(spec)[1], rows, spec.shape), [tf.TensorSpec([None], tf.string)])
-    return lambda rows: dict(zip(*(part.numpy() for part in read(tf.constant(rows, tf.string))), strict=True))
-
-
-def example(file):
-    return tf.train.Example(features={"feature": {"image": {"bytes_list": {"value": [file]}}}}).SerializeToString()
 
 
 @pytest.fixture(scope="module")
@@ -131,22 +116,6 @@ def test_each_file_is_read_upright_and_on_the_background():
         expected = Image.alpha_composite(Image.new("RGBA", picture.size, (255, 128, 0)), picture).convert("RGB")
         spec = spec_of(np.shape(expected), background=(255, 128, 0))
         np.testing.assert_allclose(pictures.model_input(file, spec), expected, atol=0.51, err_msg=name)
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_graph_gives_pillows_pixels_or_refuses_the_file():
-    spec = spec_of(bounds=(-1, 1), bgr=True, resize="crop", resize_to=30, background=(255, 128, 0))
-    read, names = graph_of(spec), list(table.ALL)
-    found = {names[row]: image for row, image in read([example(file) for file in table.ALL.values()]).items()}
-    assert list(found) == list(table.COMMON)
-    for name, image in found.items():
-        np.testing.assert_allclose(image, pictures.model_input(table.ALL[name], spec), atol=1e-6, err_msg=name)
-
-    # A picture that the pipeline has preprocessed is not cropped a second time.
-    picture = pictures.load(table.PNG, spec.shape, spec.preprocessing)
-    record = records.write(picture, 0, spec.preprocessing)
-    np.testing.assert_allclose([read([record])[0], records.model_input(record, spec)], [found["PNG"]] * 2, atol=1e-6)
-    assert read([b"\xff", b""]) == read([]) == {}
 
 
 @settings(deadline=None, derandomize=True, max_examples=150)
