@@ -140,6 +140,14 @@ def test_a_damaged_guard_is_named(fails, tmp_path, damage):
     assert "guard.keras is " in fails("export", tmp_path / "guard.keras", tmp_path / "models")
 
 
+def test_a_file_of_keras_2_is_named(fails, tmp_path):
+    with zipfile.ZipFile(tmp_path / "model.keras", "w") as archive:
+        archive.writestr("metadata.json", json.dumps({"keras_version": "2.15.0"}))
+        config = {"module": "keras.src.engine.functional", "class_name": "Functional", "config": {}}
+        archive.writestr("config.json", json.dumps(config))
+    assert "saved by Keras 2" in fails("export", tmp_path / "model.keras", tmp_path / "models")
+
+
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_an_npz_with_any_byte_damaged_is_refused_by_name_or_read_right(save, tmp_path):
     images, labels = np.arange(6 * 16, dtype=np.uint8).reshape(6, 4, 4), np.arange(6)

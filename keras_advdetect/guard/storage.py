@@ -1,5 +1,6 @@
 """Saves guards, and loads guards and classifiers."""
 
+import json
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -43,20 +44,28 @@ def load(path: PathLike) -> keras.Model:
     with files.fetched(path) as local:
         if not local.is_file():
             raise FileNotFoundError(f"{path} is not a file. Expected a model saved as .keras or .h5.")
-        if local.suffix == ".keras":
-            _check_archive(local, path)
-        return keras.saving.load_model(local, compile=False)
+        version = _checked_version(local, path) if local.suffix == ".keras" else ""
+        try:
+            return keras.saving.load_model(local, compile=False)
+        except (TypeError, ValueError) as error:
+            if version.startswith("2."):
+                raise ValueError(
+                    f"{path} was saved by Keras 2 (tf_keras), and Keras 3 cannot read it. "
+                    "Save it there as an .h5 file, and pass that."
+                ) from error
+            raise
 
 
-def _check_archive(local: Path, name: PathLike) -> None:
-    """Keras reads the weights without their checksum, so a flipped bit would silently change the answers."""
+def _checked_version(local: Path, name: PathLike) -> str:
+    """The version of Keras that wrote the archive. Keras skips the weights' checksum, so it is checked here."""
     if not zipfile.is_zipfile(local):
         raise ValueError(f"{name} is not a whole .keras file.")
     with files.reading_archive(name), zipfile.ZipFile(local) as archive:
         if member := archive.testzip():
             raise zipfile.BadZipFile(f"its {member} fails the checksum")
-        if "config.json" not in archive.namelist():
-            raise zipfile.BadZipFile("it has no config.json")
+        if missing := {"config.json", "metadata.json"} - set(archive.namelist()):
+            raise zipfile.BadZipFile(f"it has no {min(missing)}")
+        return json.loads(archive.read("metadata.json")).get("keras_version", "")
 
 
 class Storage(keras.Model):

@@ -1,7 +1,6 @@
 """Writes a guard as a numbered SavedModel."""
 
 import importlib.metadata
-import itertools
 import json
 import os
 import tempfile
@@ -10,11 +9,11 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow.io import gfile
 from tensorflow_serving.apis import prediction_log_pb2
 
 from keras_advdetect import files
+from keras_advdetect.backend import internals
 from keras_advdetect.files import PathLike
 from keras_advdetect.guard import FORMAT_VERSION, GuardedModel
 from keras_advdetect.serving.signatures import signatures
@@ -110,8 +109,7 @@ def _write(guard: GuardedModel, path: Path, details: bool) -> None:
 
 
 def _check_operations(path: Path) -> None:
-    graph = saved_model_pb2.SavedModel.FromString((path / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
-    for node in itertools.chain(graph.node, *(function.node_def for function in graph.library.function)):
+    for node in internals.saved_model_nodes((path / "saved_model.pb").read_bytes()):
         if (
             "PyFunc" in node.op
             or node.op.startswith("Xla")
