@@ -5,6 +5,34 @@ from typing import NamedTuple
 
 import numpy as np
 
+Z_SQUARED = 1.959964**2  # for a two-sided 95% interval
+
+
+def wilson(share: float, total: float) -> tuple[float, float]:
+    """Wilson's 95% interval for a share of `total` trials. Unlike the normal one, it is right at 0% and 100%."""
+    if not total:
+        return 0.0, 1.0
+    spread = math.sqrt(Z_SQUARED * (total * share * (1 - share) + Z_SQUARED / 4))
+    low, high = ((total * share + Z_SQUARED / 2 + sign * spread) / (total + Z_SQUARED) for sign in (-1, 1))
+    return max(min(low, share), 0.0), min(max(high, share), 1.0)
+
+
+def trials_needed(share: float, limit: float) -> int | None:
+    """The fewest trials at which `share` has its whole interval below `limit`, or None if no number will do."""
+    return max(math.ceil(Z_SQUARED * limit * (1 - limit) / (limit - share) ** 2), 1) if share < limit else None
+
+
+def effective_trials(shares: np.ndarray, trials: int) -> float:
+    """How many independent trials the mean of per-image `shares` is worth, where `trials` went into those shares.
+
+    Attacks on one image succeed or fail together, so it lies between the number of images and that of trials.
+    """
+    if not (count := len(shares)):
+        return 0
+    # One more image with a share of zero stands for rare bad images that a small sample has missed.
+    variance = np.var(np.append(shares, 0), ddof=1) / count
+    return float(np.clip(np.mean(shares) * (1 - np.mean(shares)) / (variance + 1e-12), count, trials))
+
 
 class Rate(NamedTuple):
     """A share of `total` trials."""
@@ -22,13 +50,7 @@ class Rate(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Wilson's 95% interval, which stays honest at 0% and 100%."""
-        if not self.total:
-            return 0.0, 1.0
-        z2 = 1.959964**2
-        spread = math.sqrt(z2 * (self.hits * (1 - self.value) + z2 / 4))
-        low, high = ((self.hits + z2 / 2 + sign * spread) / (self.total + z2) for sign in (-1, 1))
-        return max(min(low, self.value), 0.0), min(max(high, self.value), 1.0)
+        return wilson(self.value, self.total)
 
     def __str__(self) -> str:
         low, high = self.interval

@@ -3,8 +3,7 @@
 import base64
 import importlib.resources
 import io
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 import numpy as np
@@ -13,10 +12,11 @@ from PIL import Image
 from keras_advdetect.data import ImageSet
 from keras_advdetect.data.input_spec import InputSpec
 from keras_advdetect.evaluation import text
-from keras_advdetect.evaluation.figures import THREATS
-from keras_advdetect.evaluation.trials import Runner, Trial
+from keras_advdetect.evaluation.figures import THREATS, Figures, class_name
+from keras_advdetect.evaluation.trials import Outputs, Runner
 
-PER_KIND = 6
+PER_KIND = 6  # exhibits of each kind
+MAX_CLASSES = 20  # rows in the table of false alarms by class
 
 
 class Exhibit(NamedTuple):
@@ -27,48 +27,68 @@ class Exhibit(NamedTuple):
     pictures: dict[str, str]  # data URLs, by what they show
 
 
-def gallery(runner: Runner, clean: ImageSet, outputs: dict[str, np.ndarray]) -> dict[str, list[Exhibit]]:
-    """A few images that were caught, missed and falsely flagged."""
-    guard, spec, names = runner.guard, clean.spec, runner.guard.card.class_names
+class Evidence(NamedTuple):
+    """What the page shows beyond the figures.
 
-    def exhibit(caption: str, image: np.ndarray, source: ImageSet, found: dict[str, np.ndarray], row: int) -> Exhibit:
-        answer, change = found["class_id"][row], spec.to_unit(image[None]) - spec.to_unit(source.images)
-        shown = {
-            "image": image[None],
-            "reconstruction": np.reshape(guard.reconstruct(image[None], answer[None]), image[None].shape),
-        }
-        if reach := np.abs(change).max():
-            shown[f"change ×{0.5 / reach:.0f}"] = spec.from_unit(0.5 + 0.5 * change / reach)
-        truth, said = (str(names[label] if names else label) for label in (source.labels[0], answer))
-        return Exhibit(
-            caption, truth, said, float(found["score"][row]), {k: _picture(spec, v) for k, v in shown.items()}
-        )
+    Attributes:
+        scores: Those of the clean images, and of each attacker's successful attacks.
+        gallery: A few images that were missed, caught and falsely flagged.
+    """
 
-    found = {}
-    for title, missed in (("Missed", True), ("Caught", False)):
-        cases = [(trial, row) for trial in runner.trials for row in trial.pictures if trial.undetected()[row] == missed]
-        found[title] = [
-            exhibit(trial.name, trial.pictures[row], runner.clean[trial.rows[[row]]], trial.outputs, row)
-            for trial, row in cases[:: max(len(cases) // PER_KIND, 1)][:PER_KIND]
-        ]
-    flagged = np.flatnonzero(outputs["is_adversarial"])[:PER_KIND]
-    found["Falsely flagged"] = [
-        exhibit("Clean", clean.images[row], clean[row : row + 1], outputs, row) for row in flagged
-    ]
-    return found
+    scores: dict[str, np.ndarray]
+    gallery: dict[str, list[Exhibit]]
+
+    @classmethod
+    def of(cls, runner: Runner, clean: ImageSet, outputs: Outputs) -> "Evidence":
+        scores = {"clean": outputs["score"]}
+        for threat in THREATS:
+            if trials := [trial for trial in runner.trials if trial.threat == threat and trial.fooled().any()]:
+                scores[threat] = np.concatenate([trial.outputs["score"][trial.fooled()] for trial in trials])
+        return cls(scores, _gallery(runner, clean, outputs))
 
 
-def render(
-    figures: dict[str, Any], scores: np.ndarray, trials: Sequence[Trial], exhibits: dict[str, list[Exhibit]]
-) -> str:
+def render(figures: Figures, evidence: Evidence) -> str:
     from keras_advdetect.evaluation import charts  # noqa: PLC0415 - Matplotlib is slow to import
 
     source = importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
-    drawn = {title: _url(data, "svg+xml") for title, data in charts.draw(figures, scores, trials).items()}
+    classes = sorted(figures["clean"]["classes"].items(), key=lambda item: -item[1]["false_alarm_rate_interval"][0])
     return template.render(
-        figures, verdict=text.verdict(figures), show=text.show, threats=THREATS, charts=drawn, gallery=exhibits
+        figures,
+        figures=figures,
+        text=text,
+        threats=THREATS,
+        classes=classes[:MAX_CLASSES],
+        charts=[(chart, _url(chart.svg, "svg+xml")) for chart in charts.draw(figures, evidence.scores)],
+        gallery=evidence.gallery,
     )
+
+
+def _gallery(runner: Runner, clean: ImageSet, outputs: Outputs) -> dict[str, list[Exhibit]]:
+    guard, spec = runner.guard, clean.spec
+
+    def exhibit(caption: str, image: np.ndarray, source: ImageSet, found: Outputs, row: int) -> Exhibit:
+        images, answer = np.nan_to_num(image[None]), found["class_id"][row]
+        shown = {"image": images, "reconstruction": np.reshape(guard.reconstruct(images, answer[None]), images.shape)}
+        change = spec.to_unit(images) - spec.to_unit(source.images)
+        if largest := np.abs(change).max():
+            shown[f"change ×{0.5 / largest:.1f}"] = spec.from_unit(0.5 + 0.5 * change / largest)
+        truth, said = (class_name(guard.card, label) for label in (source.labels[0], answer))
+        pictures = {name: _picture(spec, each) for name, each in shown.items()}
+        return Exhibit(caption, truth, said, float(found["score"][row]), pictures)
+
+    gallery = {}
+    for title, missed in (("Missed", True), ("Caught", False)):
+        cases = [(trial, row) for trial in runner.trials for row in trial.pictures if trial.undetected()[row] == missed]
+        gallery[title] = [
+            exhibit(trial.name, trial.pictures[row], runner.clean[trial.rows[[row]]], trial.outputs, row)
+            for trial, row in cases[:: max(len(cases) // PER_KIND, 1)][:PER_KIND]
+        ]
+    flagged = np.flatnonzero(outputs["is_adversarial"])[:PER_KIND]
+    gallery["Falsely flagged"] = [
+        exhibit("Clean", clean.images[row], clean[row : row + 1], outputs, row) for row in flagged
+    ]
+    return gallery
 
 
 def _picture(spec: InputSpec, images: np.ndarray) -> str:

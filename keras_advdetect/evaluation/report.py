@@ -3,74 +3,75 @@
 import copy
 import html
 import json
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from keras_advdetect.data import ImageSet
-from keras_advdetect.evaluation import figures, page, text
-from keras_advdetect.evaluation.checks import Check
-from keras_advdetect.evaluation.trials import Budget, Runner
+from keras_advdetect.evaluation import page, text
+from keras_advdetect.evaluation.figures import Figures
+from keras_advdetect.evaluation.gates import Limits, gates
 from keras_advdetect.files import PathLike, replacing
-from keras_advdetect.metrics import Rate
 
 SUFFIXES = (".html", ".json")
 
 
 class Report:
-    """Print it, `save` it as `.html` or `.json`, or show it in a notebook."""
+    """What `evaluate` found. Print it for one screen of text, or show it in a notebook for the whole page.
 
-    def __init__(
+    Example:
+        >>> report = kad.evaluate(guard, "test_pictures/", max_false_alarms=0.02)
+        >>> report.save("report.html")
+        >>> report.to_dict()["worst_case"]["undetected_success_rate"]
+    """
+
+    def __init__(self, figures: Figures, limits: Limits, evidence: page.Evidence) -> None:
+        decided = gates(figures, limits)
+        passed = all(gate["status"] == "pass" for gate in decided) if decided else None
+        self._figures: Figures = {"passed": passed, "gates": decided, **figures}
+        self._limits, self._evidence = limits, evidence
+
+    @property
+    def passed(self) -> bool | None:
+        """Whether the sample shows that every limit given to `evaluate` holds. It is None if none was given."""
+        return self._figures["passed"]
+
+    def breaches(
         self,
-        runner: Runner,
-        clean: ImageSet,
-        outputs: dict[str, np.ndarray],
-        ordinary: dict[str, Rate],
-        budgets: Sequence[Budget],
-        checks: Sequence[Check],
-        notes: Sequence[str],
-    ) -> None:
-        card = runner.guard.card
-        self._figures: dict[str, Any] = {
-            "guard": {"detectors": list(card.detectors), "fitted_on": list(card.attacks), "fpr": card.fpr},
-            "clean": figures.clean_figures(clean.labels, outputs, card.class_names),
-            "ordinary_changes": {name: figures.rate("false_alarm_rate", value) for name, value in ordinary.items()},
-            "attacks": {trial.name: figures.attack_figures(runner, trial, outputs) for trial in runner.trials},
-            "worst_case": figures.worst_cases(runner, budgets),
-            "checks": [check._asdict() for check in checks],
-            "notes": list(notes),
-        }
-        self._scores, self._trials = outputs["score"], runner.trials
-        self._gallery = page.gallery(runner, clean, outputs)
+        max_false_alarms: float | None = None,
+        max_undetected: float | None = None,
+        min_detection: float | None = None,
+    ) -> list[str]:
+        """A sentence for each limit that the sample does not show to hold. An empty list is a pass.
 
-    def to_dict(self) -> dict[str, Any]:
+        A limit holds when the rate's whole 95% interval is within it. If only the measured rate is, the sentence says
+        how many images would settle it. With no arguments, the limits are those that were given to `evaluate`.
+
+        Args:
+            max_false_alarms: The largest share of clean images that may be flagged, from 0 to 1.
+            max_undetected: The largest share of images that some attack may get past the guard.
+            min_detection: The least share of successful attacks on the classifier that must be flagged.
+        """
+        limits = Limits(max_false_alarms, max_undetected, min_detection)
+        decided = gates(self._figures, self._limits if limits == Limits() else limits)
+        return [gate["text"] for gate in decided if gate["status"] != "pass"]
+
+    def to_dict(self) -> Figures:
         """Every figure. Beside each rate `x` stand `x_interval` (95%) and `x_n`. A rate of no images is None."""
         return copy.deepcopy(self._figures)
 
     def to_html(self) -> str:
-        """One self-contained page."""
-        return page.render(self._figures, self._scores, self._trials, self._gallery)
+        """The report as one self-contained web page."""
+        return page.render(self._figures, self._evidence)
 
     def save(self, path: PathLike) -> None:
-        """Write the page or the figures, by the suffix: `.html` or `.json`."""
+        """Write the page to an `.html` file, or the figures to a `.json` file. `path` may be a URI.
+
+        Raises:
+            ValueError: If `path` has another suffix.
+        """
         check_path(path)
         as_json = Path(path).suffix.lower() == ".json"
         with replacing(path) as partial:
-            partial.write_text(json.dumps(self._figures, indent=2) if as_json else self.to_html(), "utf-8")
-
-    def breaches(self, max_false_alarms: float | None = None, max_undetected: float | None = None) -> list[str]:
-        """A sentence for each limit that the guard is past."""
-        found = [
-            ("False alarms are", self._figures["clean"]["false_alarm_rate"], max_false_alarms),
-            ("Undetected success is", self._figures["worst_case"]["undetected_success_rate"], max_undetected),
-        ]
-        return [
-            f"{what} {value:.2%}, past the limit of {limit:.2%}."
-            for what, value, limit in found
-            if limit is not None and value > limit
-        ]
+            content = json.dumps(self._figures, indent=2) if as_json else self.to_html()
+            partial.write_text(content, "utf-8", "backslashreplace")
 
     def __str__(self) -> str:
         return text.summary(self._figures)
