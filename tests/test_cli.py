@@ -1,15 +1,19 @@
 import csv
 import json
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 from PIL import Image
 
+import keras_advdetect as kad
 from keras_advdetect.cli import main
+from tests import forms, picture_files
 from tests.conftest import NAMES
 
 
@@ -42,7 +46,7 @@ def test_scan_treats_files_as_fitting_did_and_goes_on_past_bad_ones(files, folde
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "mixed"))
     (tmp_path / "mixed/.DS_Store").write_bytes(b"\0")
     (tmp_path / "mixed/cut.PNG").write_bytes(next((folder / "n3").iterdir()).read_bytes()[:60])
-    Image.new("1", (9000, 9000)).save("huge.png")
+    Path("huge.png").write_bytes(picture_files.BAD["too many pixels"][0])
     facts, rows = scanned(capsys, files[1], ".", tmp_path / "out.csv")
     assert (facts["pictures"], facts["unreadable"]) == (402, 2)
     assert [(row["is_adversarial"], bool(row["error"])) for row in rows[:2]] == [("True", True)] * 2
@@ -57,6 +61,39 @@ def test_scan_treats_files_as_fitting_did_and_goes_on_past_bad_ones(files, folde
     )
 
 
+def test_scan_judges_by_content_and_counts_what_it_passes_over(files, tmp_path, capsys):
+    (uploads := tmp_path / "uploads").mkdir()
+    contents = {"a": "JPEG", "b.jpg.download": "PNG", "c.avif": "AVIF", "d.txt": "lossy WebP", "e.bin": "HEIC"}
+    for name, kind in {**contents, "notes.txt": "text", ".a.png": "text"}.items():
+        (uploads / name).write_bytes(picture_files.ALL[kind])
+    os.mkfifo(uploads / "pipe.png")
+    facts, rows = scanned(capsys, files[1], uploads, tmp_path / "out.csv")
+    assert [Path(row["path"]).name for row in rows] == list(contents)
+    assert (facts["pictures"], facts["unreadable"], facts["passed_over"]) == (5, 1, 3)
+    assert len({row["class_id"] for row in rows[:4]}) == 1 and "heif-convert" in rows[4]["error"]
+    assert all((float(row["score"]) > 0) == (row["is_adversarial"] == "True") for row in rows)
+
+
+def test_fit_stores_the_preprocessing_and_ends_with_a_summary(model, data, tmp_path, capsys):
+    images, labels = (part[:160] for part in data["fit"])
+    # White digits on nothing, in a frame: the classifier needs both the black background and the crop.
+    opacity = np.pad(forms.pictures(images[..., 0]), [(0, 0), (0, 0), (20, 20)], constant_values=255)
+    for row, each in enumerate(opacity):
+        Image.fromarray(np.dstack([np.full_like(each, 255), each])).save(tmp_path / f"{row}.png")
+    (tmp_path / "list.csv").write_text("path,label\n" + "".join(f"{row}.png,{y}\n" for row, y in enumerate(labels)))
+    model.save(tmp_path / "model.keras")
+    options = f"-o {tmp_path}/guard.keras --fpr 5% --detectors fast --resize crop --background black"
+    assert main(["fit", str(tmp_path / "model.keras"), str(tmp_path / "list.csv"), *options.split()]) == 0
+    guard, summary = kad.guard.load(tmp_path / "guard.keras"), capsys.readouterr().err
+    assert guard.card.pixels.preprocessing == kad.Preprocessing("crop", background=0) and guard.card.accuracy > 0.85
+    for fact in ("28 x 28 x 1 in [0, 1]", "crop, bilinear", f"{guard.card.accuracy:.1%}", " images to fit on"):
+        assert fact in summary
+    for name, detected, total in guard.card.held_out_detection:
+        assert name in summary and f"({detected} of {total})" in summary
+    _, rows = scanned(capsys, tmp_path / "guard.keras", tmp_path / "7.png", tmp_path / "out.csv")
+    assert float(rows[0]["score"]) == pytest.approx(guard.inspect(images[7:8])["score"][0], abs=0.01)
+
+
 def test_attacked_pictures_are_caught(files, folder, tmp_path, capsys):
     _, made = run(capsys, "attack", files[1], folder, "--epsilon", "51/255", "--max-images", 40, "-o", tmp_path / "bad")
     facts, _ = scanned(capsys, files[1], tmp_path / "bad", tmp_path / "out.csv")
@@ -68,6 +105,7 @@ def test_calibrate_evaluate_and_export(files, data, tmp_path, capsys):
     np.savez(digits := tmp_path / "digits.npz", images=data["test"][0][:500], labels=data["test"][1][:500])
     guard = tmp_path / "loose.keras"
     assert run(capsys, "calibrate", files[1], digits, "--fpr", "0.2", "-o", guard)[1]["fpr"] == 0.2
+    np.savez(digits, images=data["test"][0][500:1000], labels=data["test"][1][500:1000])
     limits = "--no-adaptive", "--max-images", 8, "--max-false-alarms", "5%"
     status, facts = run(capsys, "evaluate", guard, digits, *limits, "-o", tmp_path / "report.html")
     assert status == 1 and "False alarms" in facts["breaches"][0] and (tmp_path / "report.html").exists()
@@ -83,6 +121,8 @@ def test_calibrate_evaluate_and_export(files, data, tmp_path, capsys):
         ("fit {model} {tmp} -o {tmp}/g.h5", ".keras file"),
         ("scan {model} {tmp} -o {tmp}/out.csv", "no detectors"),
         ("scan {guard} {tmp} -o {tmp}/out.csv", "holds no pictures"),
+        ("scan {guard} {tmp} -o {tmp}/out.csv --resize-to 20", "less than the model's size"),
+        ("attack {model} {tmp} -o {tmp}/out --attack patch --epsilon 0.1", "It takes: area"),
         ("evaluate {guard} {tmp} -o {tmp}/report.txt", ".html or .json"),
         ("serve {tmp}", "no exported guard"),
     ],

@@ -60,7 +60,7 @@ def as_files(images, labels, folder):
 
 
 def as_csv(images, labels, folder):
-    lines = [f"{Path(file).name};{label};" for file, label in zip(*as_files(images, labels, folder), strict=True)]
+    lines = [f"{Path(file).name};{label:.1f};" for file, label in zip(*as_files(images, labels, folder), strict=True)]
     (folder / "list.csv").write_text("\r\n".join(["File name;Label;Notes", *lines, ";;"]), "utf-8-sig")
     return folder / "list.csv"
 

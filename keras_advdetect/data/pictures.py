@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import tensorflow as tf
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from keras_advdetect.data import formats
 from keras_advdetect.data.input_spec import InputSpec
@@ -68,7 +68,7 @@ def decode(file: File) -> np.ndarray:
     """The upright pixels `(H, W, C)` of a file: grey, RGB or RGBA, as uint8 or uint16. Its size is checked first."""
     try:
         if isinstance(file, Image.Image):
-            return _pixels(ImageOps.exif_transpose(file))
+            return _turned(_pixels(file), file)
         with _opened(file) as stream:
             return _decode(stream)
     except Image.DecompressionBombError:
@@ -125,18 +125,21 @@ def _decode(stream: BinaryIO) -> np.ndarray:
         raise _Refusal(TOO_LARGE)
     if formats.is_16_bit_png(header) and not image.mode.startswith("I"):
         # Pillow keeps only the high byte of 16-bit colour, which for 12-bit data leaves 16 levels.
-        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        image.load()
         stream.seek(0)
         channels = 4 if image.has_transparency_data else 3
-        return np.asarray(
-            upright(tf.io.decode_png(stream.read(), channels, tf.uint16), orientation if orientation in range(9) else 1)
-        )
+        return _turned(tf.io.decode_png(stream.read(), channels, tf.uint16).numpy(), image)
     wide_tiff = image.format == "TIFF" and np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 1)) > 8
-    ImageOps.exif_transpose(image, in_place=True)
     pixels = _pixels(image)
     if wide_tiff and pixels.dtype == np.uint8 and pixels[..., :3].max() < 64:
         raise _Refusal("only the top 8 bits of a 16-bit colour TIFF can be read, and this one needs more: use PNG")
-    return pixels
+    return _turned(pixels, image)
+
+
+def _turned(pixels: np.ndarray, image: Image.Image) -> np.ndarray:
+    """As `ImageOps.exif_transpose`, which would also write the EXIF block again, and fail on an odd one."""
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    return upright(pixels, int(orientation)).numpy() if orientation in range(2, 9) else pixels
 
 
 def _pixels(image: Image.Image) -> np.ndarray:

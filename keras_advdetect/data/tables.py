@@ -54,5 +54,5 @@ def read_csv(path: Path) -> tuple[list[str], list[str] | None]:
             raise ValueError(f"{path}, line {line}: expected a value for each of {header}. Received: {cells}")
         # Lists made on Windows have backslashes.
         files.append(os.fspath(path.parent / row[image].replace("\\", "/")))
-        labels.append(row.get(label, ""))
+        labels.append(re.sub(r"^(\d+)\.0+$", r"\1", row.get(label, "")))  # pandas may write class 3 as 3.0
     return files, labels if label else None

@@ -23,7 +23,7 @@ XMP_ROTATION = r'\C*tiff:Orientation(="|>)[2-8]\C*'
 JPEG_MARKERS = (0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0))
 JPEG_APP1, JPEG_SCAN = 0xE1, 0xDA
 PNG_PALETTE, PNG_ALPHA = 3, 0x04  # a colour type, and a bit of one
-WEBP_ANIMATED, WEBP_EXIF = 0x02, 0x08
+WEBP_ANIMATED, WEBP_EXIF, WEBP_ALPHA = 0x02, 0x08, 0x10
 GREY_PALETTE = b"".join(bytes([level, level, level, 0]) for level in range(256))
 
 
@@ -96,9 +96,9 @@ def decode(contents: Tensor, preprocessing: Preprocessing, finish: Finish) -> Te
 def _checked(
     contents: Tensor, conditions: list[Tensor], sides: Any, exif: Any = (), xmp: Any = (), transparent: Any = False
 ) -> Checked:
-    blocks = (tf.convert_to_tensor(each, tf.string) for each in (exif, xmp))
+    exif, xmp = (tf.convert_to_tensor(each, tf.string) for each in (exif, xmp))
     with require(*conditions):
-        return Checked(tf.identity(contents), tf.convert_to_tensor(sides), *blocks, tf.convert_to_tensor(transparent))
+        return Checked(tf.identity(contents), tf.convert_to_tensor(sides), exif, xmp, tf.convert_to_tensor(transparent))
 
 
 def _jpeg(file: File) -> Checked:
@@ -156,6 +156,7 @@ def _webp(file: File) -> Checked:
         file.text(8, 4) == b"WEBP",
         matches(tf.strings.reduce_join(kinds), "VP8[ L]|VP8X(ICCP)?((ALPH)?VP8 |VP8L)(EXIF|XMP )*"),
         flags & WEBP_ANIMATED == 0,
+        (flags & WEBP_ALPHA != 0) | (kinds != b"ALPH"),
         (flags & WEBP_EXIF != 0) == (tf.size(exif) > 0),
     ]
     sides = tf.where(extended, number([24, 27], 3) + 1, packed)
@@ -177,6 +178,7 @@ def _gif(file: File) -> Checked:
     extensions, frame = starts[:-1], starts[-1]
     transparent = (number(extensions + 1, 1) == 0xF9) & (number(extensions + 3, 1) % 2 == 1)
     conditions = [
+        matches(file.text(0, 6), "GIF8[79]a"),
         file.text(frame, 9) == b",\0\0\0\0" + file.text(6, 4),
         number(extensions + 2, 1) > 0,
         ~transparent,

@@ -2,17 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 from tfx.dsl.input_resolution.strategies.latest_blessed_model_strategy import LatestBlessedModelStrategy
 
 from keras_advdetect.evaluation import Report
-
-
-def too_few_detected(report: Report, least: float) -> list[str]:
-    """Detection is the mean over the attacks that know the classifier alone."""
-    attacks = [each for each in report.to_dict()["attacks"].values() if each["threat_model"] == "classifier"]
-    mean = np.mean([each["detection_rate"] for each in attacks if each["detection_rate_n"]] or [0])
-    return [f"Detection is {mean:.1%}, below the limit of {least:.1%}."] if mean < least else []
 
 
 def worse(report: Report, baseline: Report) -> list[str]:

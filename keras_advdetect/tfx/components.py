@@ -24,7 +24,7 @@ from keras_advdetect.fitting.split import rows_to_fit
 from keras_advdetect.guard import load
 from keras_advdetect.loading import read
 from keras_advdetect.tfx import attacking, storage
-from keras_advdetect.tfx import blessing as gates
+from keras_advdetect.tfx.blessing import worse
 
 SHARDS = 8  # files for each split, so that Beam can read them side by side
 PLANNING_IMAGES = 2048  # from which the pixel range and the attacks' budgets are found
@@ -35,7 +35,7 @@ def ImageExampleGen(
     examples: OutputArtifact[Examples],
     source: Parameter[str],
     shape: Parameter[str],
-    shares: Parameter[str] = '{"train": 0.8, "eval": 0.2}',
+    shares: Parameter[str] = '{"train": 0.7, "eval": 0.3}',
     preprocessing: Parameter[str] = "{}",
     class_names: Parameter[str] = "null",
     digest: Parameter[str] = "",
@@ -157,18 +157,22 @@ def EvaluateGuard(
     split: Parameter[str] = "eval",
     max_false_alarms: Parameter[float] = 0.03,
     min_detection: Parameter[float] = 0.75,
-    max_images: Parameter[int] = 200,
+    max_images: Parameter[int] = 0,
     adaptive: Parameter[int] = 1,
     seed: Parameter[int] = 0,
     code: Parameter[str] = "",
 ) -> None:
-    """Write the report, and bless the guard if it is within the limits and no worse than `baseline`."""
-    source, options = storage.read_split(examples, split), {"max_images": max_images, "seed": seed}
-    report = kad.evaluate(storage.load_model(guard.uri), source, adaptive=bool(adaptive), **options)
-    reasons = report.breaches(max_false_alarms) + gates.too_few_detected(report, min_detection)
+    """Write the report, and bless the guard if it is within the limits and no worse than `baseline`.
+
+    `Settings` describes the parameters.
+    """
+    source, options = storage.read_split(examples, split), {"max_images": max_images or None, "seed": seed}
+    limits = {"max_false_alarms": max_false_alarms, "min_detection": min_detection}
+    report = kad.evaluate(storage.load_model(guard.uri), source, adaptive=bool(adaptive), **options, **limits)
+    reasons = report.breaches()
     if baseline is not None and baseline.uri != guard.uri:
         before = kad.evaluate(storage.load_model(baseline.uri), source, adaptive=False, **options)
-        reasons += gates.worse(report, before)
+        reasons += worse(report, before)
     with storage.uploading(evaluation.uri) as folder:
         report.save(folder / "report.html")
         report.save(folder / "report.json")

@@ -34,8 +34,8 @@ class Settings:
         detectors: `"default"`, `"fast"` or `"hardened"`.
         fpr: The share of clean images that the threshold is set to flag.
         max_false_alarms: The highest false-alarm rate with which a guard is pushed.
-        min_detection: The lowest detection rate with which it is, as a mean over the attacks that do not know it.
-        max_images: How many images the report attacks.
+        min_detection: The least share of successful attacks on the classifier that it must flag.
+        max_images: How many images the report attacks, or 0 for its default: 200, or 32 photos.
         attacked_images: How many are attacked for fitting, or 0 for as many as fitting uses.
         adaptive: Whether the report attacks the guard itself too.
         seed: Makes the result repeatable.
@@ -47,7 +47,7 @@ class Settings:
     fpr: float = 0.01
     max_false_alarms: float = 0.03
     min_detection: float = 0.75
-    max_images: int = 200
+    max_images: int = 0
     attacked_images: int = 0
     adaptive: bool = True
     seed: int = 0
@@ -84,7 +84,7 @@ def classifier_components(
     if shape is None:
         shape = usual_shape(kad.Classifier(load(model)))
     # A guard is better for being fitted on images that its classifier has not seen.
-    shares = {"train": 0.55, "guard": 0.3, "eval": 0.15} if train else {"train": 0.8, "eval": 0.2}
+    shares = {"train": 0.55, "guard": 0.3, "eval": 0.15} if train else {"train": 0.7, "eval": 0.3}
     examples = ImageExampleGen(
         source=data,
         shape=json.dumps(shape),
