@@ -29,9 +29,9 @@ def files(model, folder, tmp_path_factory):
     model.save(root / "model.keras")
     words = ["fit", root / "model.keras", folder, "-o", root / "guard.keras", "--fpr", "2%", "--detectors", "fast"]
     # In a fresh process, where Keras has not yet handed out the names that the saved layers have.
-    subprocess.run(
-        [sys.executable, "-m", "keras_advdetect_launcher", *words, "--seed", "0", "--class-names", *NAMES], check=True
-    )
+    words += ["--seed", "0", "--resize", "crop", "--background", "black", "--class-names", *NAMES]
+    with (root / "fit.log").open("w") as log:
+        subprocess.run([sys.executable, "-m", "keras_advdetect_launcher", *words], stderr=log, check=True)
     return root / "model.keras", root / "guard.keras"
 
 
@@ -51,7 +51,8 @@ def test_scan_treats_files_as_fitting_did_and_goes_on_past_bad_ones(files, folde
     assert (facts["pictures"], facts["unreadable"]) == (402, 2)
     assert [(row["is_adversarial"], bool(row["error"])) for row in rows[:2]] == [("True", True)] * 2
     assert "64,000,000 pixels" in rows[1]["error"]
-    assert not [cell for row in rows for cell in row.values() if cell.startswith(("=", "+", "-", "@"))]
+    texts = [row[key] for row in rows for key in ("path", "class_name", "error")]
+    assert "'=1+1" in texts and not [cell for cell in texts if cell.startswith(("=", "+", "-", "@"))]
 
     order = [int(row["path"].rpartition("/")[2].removesuffix(".png")) for row in rows[2:]]
     expected = keras.saving.load_model(files[1]).inspect(data["fit"][0][order])
@@ -74,24 +75,22 @@ def test_scan_judges_by_content_and_counts_what_it_passes_over(files, tmp_path, 
     assert all((float(row["score"]) > 0) == (row["is_adversarial"] == "True") for row in rows)
 
 
-def test_fit_stores_the_preprocessing_and_ends_with_a_summary(model, data, tmp_path, capsys):
-    images, labels = (part[:160] for part in data["fit"])
-    # White digits on nothing, in a frame: the classifier needs both the black background and the crop.
-    opacity = np.pad(forms.pictures(images[..., 0]), [(0, 0), (0, 0), (20, 20)], constant_values=255)
-    for row, each in enumerate(opacity):
-        Image.fromarray(np.dstack([np.full_like(each, 255), each])).save(tmp_path / f"{row}.png")
-    (tmp_path / "list.csv").write_text("path,label\n" + "".join(f"{row}.png,{y}\n" for row, y in enumerate(labels)))
-    model.save(tmp_path / "model.keras")
-    options = f"-o {tmp_path}/guard.keras --fpr 5% --detectors fast --resize crop --background black"
-    assert main(["fit", str(tmp_path / "model.keras"), str(tmp_path / "list.csv"), *options.split()]) == 0
-    guard, summary = kad.guard.load(tmp_path / "guard.keras"), capsys.readouterr().err
-    assert guard.card.pixels.preprocessing == kad.Preprocessing("crop", background=0) and guard.card.accuracy > 0.85
-    for fact in ("28 x 28 x 1 in [0, 1]", "crop, bilinear", f"{guard.card.accuracy:.1%}", " images to fit on"):
+def test_fit_stores_the_preprocessing_and_ends_with_a_summary(files, data, tmp_path, capsys):
+    guard, summary = kad.guard.load(files[1]), files[1].with_name("fit.log").read_text()
+    assert guard.card.pixels.preprocessing == kad.Preprocessing("crop", background=0) and guard.card.accuracy > 0.9
+    for fact in ("28 x 28 x 1 in [0, 1]", "crop, bilinear", f"{guard.card.accuracy:.1%}", "260 images to fit on"):
         assert fact in summary
     for name, detected, total in guard.card.held_out_detection:
         assert name in summary and f"({detected} of {total})" in summary
-    _, rows = scanned(capsys, tmp_path / "guard.keras", tmp_path / "7.png", tmp_path / "out.csv")
-    assert float(rows[0]["score"]) == pytest.approx(guard.inspect(images[7:8])["score"][0], abs=0.01)
+
+    # A white digit on nothing, in a frame: it needs both the black background and the crop.
+    image = data["test"][0][:1]
+    opacity = np.pad(forms.pictures(image[0, ..., 0]), [(0, 0), (20, 20)], constant_values=255)
+    Image.fromarray(np.dstack([np.full_like(opacity, 255), opacity])).save(tmp_path / "digit.png")
+    _, (row,) = scanned(capsys, files[1], tmp_path / "digit.png", tmp_path / "out.csv")
+    expected = guard.inspect(image)
+    assert float(row["score"]) == pytest.approx(expected["score"][0], abs=0.01)
+    assert int(row["likely_class"]) == expected["likely_class"][0]
 
 
 def test_attacked_pictures_are_caught(files, folder, tmp_path, capsys):

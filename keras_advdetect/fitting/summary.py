@@ -14,7 +14,7 @@ def summary(card: Card, left_out: LeftOut | None = None) -> str:
         split += f"; not used: {left_out}"
     accuracy = "unknown, since the data has no labels"
     if card.accuracy is not None:
-        accuracy = f"{card.accuracy:.1%} on {held_out:,} images, read in this way"
+        accuracy = f"{card.accuracy:.1%} for the classifier alone, on {held_out:,} images"
     threshold = "by the paper's own rule" if card.fpr is None else f"for {100 * card.fpr:g}% false alarms"
     if card.memorised:
         threshold += "; these seem to be the classifier's training images, so calibrate on new ones to catch more"
