@@ -12,14 +12,15 @@ from PIL import Image
 
 import keras_advdetect as kad
 from keras_advdetect import calibration, digits
+from keras_advdetect.backend.datasets import epoch_length
 from keras_advdetect.data import duplicates, fingerprints, open_source
 from keras_advdetect.fitting.split import rows_to_fit, split
 
 
-def video(images, labels, frames):
-    """Each image as a scene, with sensor noise, flicker and a camera that shakes by a pixel."""
+def video(images, labels, frames, shake=1):
+    """Each image as a scene, with sensor noise, flicker and a camera that shakes by so many pixels."""
     rng = np.random.default_rng(0)
-    shaken = [np.roll(image, rng.integers(-1, 2, 2), (0, 1)) for image in np.repeat(images, frames, 0)]
+    shaken = [np.roll(image, rng.integers(-shake, shake + 1, 2), (0, 1)) for image in np.repeat(images, frames, 0)]
     lit = np.stack(shaken) * rng.uniform(0.85, 1, (len(shaken), 1, 1, 1))
     return np.float32(np.clip(lit + rng.normal(0, 3 / 255, lit.shape), 0, 1)), np.repeat(labels, frames)
 
@@ -98,7 +99,12 @@ def test_the_work_grows_with_the_images_and_not_with_their_pairs(monkeypatch):
     scenes = np.random.default_rng(0).integers(20, 100, (3200, 128))
     frames = np.tile(scenes, (2, 1)) + np.random.default_rng(1).integers(0, 2, (6400, 128))
     assert np.array_equal(duplicates.first_copies(frames), np.arange(6400) % 3200)
-    assert sum(pairs) <= 6400 * (duplicates.LANDMARKS + duplicates.TREES * 100)
+    assert sum(pairs) <= 6400 * (duplicates.LANDMARKS + 2 * duplicates.TREES * 100)
+
+
+def test_copies_that_differ_strongly_are_joined_too(data):
+    images, _ = video(*(part[:50] for part in data["fit"]), 20, shake=4)
+    assert 48 <= len(duplicates.new_rows(images)[0]) <= 60
 
 
 @pytest.mark.parametrize(("scenes", "frames"), [(50, 20), (8, 100)])
@@ -113,9 +119,26 @@ def test_an_endless_augmenting_stream_of_few_images_is_refused(model, data, monk
 
     monkeypatch.setattr("keras_advdetect.fitting.split.MAX_IMAGES", 100)
     monkeypatch.setattr("keras_advdetect.data.sampling.OVERSAMPLING", 1)
-    stream = tf.data.Dataset.from_tensor_slices(tuple(part[:100] for part in data["fit"])).repeat().batch(250)
+    few = tuple(part[:100] for part in data["fit"])
+    stream = tf.data.Dataset.from_tensor_slices(few).repeat().shuffle(500, 0).batch(250)
     with pytest.raises(ValueError, match="Received: 100. Another"):
         kad.fit_detectors(model, stream.map(augment), verbose=False)
+
+
+@pytest.mark.parametrize(
+    ("build", "elements"),
+    [
+        (lambda ds: ds.shuffle(9).repeat().map(abs, 2).batch(32).prefetch(1), 4),
+        (lambda ds: ds.batch(10).repeat(5).map(abs).with_options(tf.data.Options()), 10),
+        (lambda ds: ds.repeat(3).repeat().take(1000), 100),
+        (lambda ds: ds.map(abs), None),
+        (lambda ds: ds.repeat().shuffle(1000), None),
+        (lambda ds: ds.take(10).repeat(), None),
+        (lambda ds: ds.filter(lambda x: x > 0).repeat(), None),
+    ],
+)
+def test_the_first_epoch_of_a_repeating_stream_is_found(build, elements):
+    assert epoch_length(build(tf.data.Dataset.range(100))) == elements
 
 
 @pytest.mark.parametrize("validation", [False, True])

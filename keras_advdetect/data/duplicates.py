@@ -28,6 +28,11 @@ MEDIAN_RADIUS = 0.18  # of the median distance to other images: this one holds w
 MIN_RADIUS = 0.01  # absolute, for data that is all one scene
 LANDMARKS = 400  # images against which those distances are measured
 
+# A slightly larger radius joins at most 7% of up to 30,000 distinct images of those data sets. If it joins many more,
+# the groups were pieces of scenes whose copies differ strongly, and a wide radius is worth its few wrong joins.
+PROBE_FACTOR, MAX_SHRINKAGE, WIDE_FACTOR = 1.3, 0.85, 1.6
+MAX_PROBED = 60_000  # among more images, distinct ones crowd too closely for that test
+
 TREES = 4  # each one finds most of the near pairs, and a pair is lost only if all of them miss it
 LEAF_SIZE = 1024  # images that are compared with each other directly
 
@@ -56,20 +61,15 @@ def perceptual_hashes(images: np.ndarray) -> np.ndarray:
 
 def first_copies(descriptors: np.ndarray) -> np.ndarray:
     """For each descriptor, the first row of its group of near copies. A copy of a copy is in the same group."""
-    count, rng = len(descriptors), np.random.default_rng(0)
-    groups = np.arange(count)
-    if count < 2:
-        return groups
+    if len(descriptors) < 2:
+        return np.arange(len(descriptors))
     points = descriptors.astype(np.float32) / LEVELS
-    limits = _radii(points, rng) ** 2
-    for _ in range(TREES if count > LEAF_SIZE else 1):
-        links = [np.stack([np.arange(count), groups])]
-        for rows in _leaves(points, np.arange(count), rng):
-            near = _squared_distances(points[rows], points[rows]) < np.minimum(limits[rows, None], limits[rows])
-            # One link for each image is enough, and keeps memory linear when a whole leaf is one scene.
-            links.append(np.stack([rows, rows[_first_connected(coo_array(near))]]))
-        starts, ends = np.concatenate(links, 1)
-        groups = _first_connected(coo_array((np.ones(len(starts), bool), (starts, ends)), (count, count)))
+    radii = _radii(points)
+    groups = _groups(points, radii)
+    if len(points) <= MAX_PROBED:
+        probed = _groups(points, PROBE_FACTOR * radii)
+        if len(np.unique(probed)) < MAX_SHRINKAGE * len(np.unique(groups)):
+            return _groups(points, WIDE_FACTOR * radii)
     return groups
 
 
@@ -123,9 +123,24 @@ def _fourier_basis(length: int) -> np.ndarray:
     return (window * np.exp(-2j * np.pi * np.outer(np.arange(FREQUENCIES), position))).astype(np.complex64)
 
 
-def _radii(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _groups(points: np.ndarray, radii: np.ndarray) -> np.ndarray:
+    """For each point, the first one that it is linked to. Two points link if each is within the other's radius."""
+    count, limits, rng = len(points), radii**2, np.random.default_rng(0)
+    groups = np.arange(count)
+    for _ in range(TREES if count > LEAF_SIZE else 1):
+        links = [np.stack([np.arange(count), groups])]
+        for rows in _leaves(points, np.arange(count), rng):
+            near = _squared_distances(points[rows], points[rows]) < np.minimum(limits[rows, None], limits[rows])
+            # One link for each image is enough, and keeps memory linear when a whole leaf is one scene.
+            links.append(np.stack([rows, rows[_first_connected(coo_array(near))]]))
+        starts, ends = np.concatenate(links, 1)
+        groups = _first_connected(coo_array((np.ones(len(starts), bool), (starts, ends)), (count, count)))
+    return groups
+
+
+def _radii(points: np.ndarray) -> np.ndarray:
     """How close a copy of each image lies. It is less where distinct images crowd together, as handwritten ones do."""
-    landmarks, radii = points[rng.permutation(len(points))[:LANDMARKS]], []
+    landmarks, radii = points[np.random.default_rng(0).permutation(len(points))[:LANDMARKS]], []
     ranks = [-(-len(landmarks) // 20), len(landmarks) // 2]
     for part in np.split(points, range(LEAF_SIZE, len(points), LEAF_SIZE)):
         near, median = np.sqrt(np.sort(_squared_distances(part, landmarks), 1)[:, ranks].T)
