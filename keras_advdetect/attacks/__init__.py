@@ -11,7 +11,9 @@ from keras_advdetect.attacks.feature_matching import FeatureMatching
 from keras_advdetect.attacks.functional import Recolor, Shading, Warp
 from keras_advdetect.attacks.gradient import BIM, FGSM, MIM, PGD
 from keras_advdetect.attacks.patch import Patch
+from keras_advdetect.attacks.rays import RayS
 from keras_advdetect.attacks.rbim import RBIM
+from keras_advdetect.attacks.resized import ThroughResize
 from keras_advdetect.attacks.square import Square
 
 __all__ = [
@@ -32,10 +34,12 @@ __all__ = [
     "LuminancePGD",
     "OrthogonalPGD",
     "Patch",
+    "RayS",
     "Recolor",
     "SelectivePGD",
     "Shading",
     "Square",
+    "ThroughResize",
     "Warp",
     "WeightedPGD",
 ]

@@ -1,7 +1,7 @@
-"""Combines the detectors' scores so that none can vouch for an image."""
+"""Score fusion: combines the detectors' scores so that none of them can vouch for an image."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -9,15 +9,26 @@ from keras import ops
 
 from keras_advdetect.backend.types import Tensor
 
-TAIL = 0.1  # the share of clean images from which each detector's tail is estimated
+TAIL = 0.1  # the share of harmless images from which each detector's tail is estimated
+RATES = (0.03, 0.02, 0.01, 0.005)  # the false-alarm rates at which weights are compared
+FACTORS = (0.5, 2, 4)  # by which fitting may change a detector's usual weight
+MIN_GAIN = 0.015  # in the share of attacks detected. A smaller gain on a few hundred images is luck
+STANDALONE_RATES = (0.02, 0.005, 0.001)  # the false alarms that a standalone detector may get, beside the others' 1%
+
+
+class Member(NamedTuple):
+    """How a detector takes part: its usual weight, and whether it raises the flag without help from the others."""
+
+    weight: float = 1.0
+    stands_alone: bool = False
 
 
 @keras.saving.register_keras_serializable("keras_advdetect")
-class Evidence(keras.Layer):
-    """A weighted sum of surprises: for each score, about `-log` of the share of clean images that reach it.
+class ScoreFusion(keras.Layer):
+    """Fisher's method with weights: the sum of -log p, where p is the share of harmless images that reach a score.
 
-    A surprise is never negative, so fooling one detector leaves what the others see. A detector that stands alone is
-    not added, but takes over where it is higher: in a sum, the others' share of the threshold would be its handicap.
+    No term is negative, so fooling one detector cannot hide what another sees. A detector that stands alone is not
+    added, but takes over where it is higher. In a sum, it would have to reach the others' part of the threshold too.
     """
 
     def build(self, input_shape: tuple[int, int]) -> None:
@@ -27,37 +38,56 @@ class Evidence(keras.Layer):
         )
 
     def call(self, scores: Tensor) -> Tensor:
-        """Each detector's part of the total."""
+        """Each detector's part of the total, from `(N, detectors)` scores."""
         parts = self.weight * ops.softplus((scores - self.start) / self.scale)
         together = ops.sum(parts * (1 - self.alone), 1, keepdims=True)
         return ops.where(self.alone > 0, ops.softplus(parts - together), parts)
 
-    def fit(self, clean: np.ndarray, attacked: np.ndarray, detectors: Sequence[Any]) -> None:
-        """Learn from `(N, detectors)` scores of images that no detector was fitted on."""
-        start = np.quantile(clean, 1 - TAIL, 0)
-        scale = np.maximum(np.maximum(clean - start, 0).mean(0) / TAIL, 1e-3 * clean.std(0) + 1e-6)
-        clean, attacked = (np.logaddexp(0, (scores - start) / scale) for scores in (clean, attacked))
-        alone, weight = np.array([detector.stands_alone for detector in detectors]), np.ones(len(detectors))
+    def fit(self, harmless: np.ndarray, attacked: np.ndarray, members: Sequence[Member]) -> None:
+        """Learn from the `(N, detectors)` scores of images that no detector was fitted on."""
+        # Each tail is taken to be exponential, which gives a p beyond the highest harmless score too.
+        start = np.quantile(harmless, 1 - TAIL, 0)
+        scale = np.maximum(np.maximum(harmless - start, 0).mean(0) / TAIL, 1e-3 * harmless.std(0) + 1e-6)
+        harmless, attacked = (np.logaddexp(0, (scores - start) / scale) for scores in (harmless, attacked))
+        weight, alone = np.array([each.weight for each in members]), np.array([each.stands_alone for each in members])
         if len(attacked) and not alone.all():
-            least = [detector.least_weight for detector in detectors if not detector.stands_alone]
-            weight[~alone] = _best_weights(clean[:, ~alone], attacked[:, ~alone], least)
-            together = np.quantile(clean[:, ~alone] @ weight[~alone], 0.99)
-            weight[alone] = together / np.quantile(clean[:, alone], 0.98, 0)  # it gets most of the false alarms
-        self.build(clean.shape)
+            weight[~alone] = _best_weights(harmless[:, ~alone], attacked[:, ~alone], weight[~alone])
+            sums = harmless[:, ~alone] @ weight[~alone], attacked[:, ~alone] @ weight[~alone]
+            for index in np.flatnonzero(alone):
+                weight[index] = _standalone_weight(harmless[:, index], attacked[:, index], *sums)
+        self.build(harmless.shape)
         self.set_weights([start, scale, weight, alone])
 
 
-def _best_weights(clean: np.ndarray, attacked: np.ndarray, least: Sequence[float]) -> np.ndarray:
-    """Coordinate search for the weights that catch most at false-alarm rates around 1%."""
+def _detected(harmless: np.ndarray, attacked: np.ndarray) -> float:
+    """The share of attacks detected at false-alarm rates around 1%, smoothed so that no single image decides."""
+    thresholds = np.quantile(harmless, 1 - np.array(RATES))
+    return float(np.mean(0.5 + 0.5 * np.tanh(4 * (attacked[:, None] / thresholds - 1))))
 
-    def caught(weights: np.ndarray) -> float:
-        thresholds = np.quantile(clean @ weights, [0.97, 0.98, 0.99, 0.995])
-        return float(np.mean(np.tanh(4 * ((attacked @ weights)[:, None] / thresholds - 1))))
 
-    weights = np.ones(clean.shape[1])
-    for index in list(range(len(weights))) * 3:
+def _best_weights(harmless: np.ndarray, attacked: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """The usual weights, changed one at a time where that clearly detects more."""
+
+    def detected(weights: np.ndarray) -> float:
+        return _detected(harmless @ weights, attacked @ weights)
+
+    weights = usual
+    for index in range(len(usual)):
         # Never zero: the attacks to come are not these, and a detector may be the only one to see them.
-        choices = [value for value in (0.1, 0.2, 0.35, 0.5, 0.7, 1.0) if value >= least[index]] or [least[index]]
-        trials = [np.where(np.arange(len(weights)) == index, value, weights) for value in choices]
-        weights = max(trials, key=caught)
+        trials = [np.where(np.arange(len(usual)) == index, factor * usual, weights) for factor in FACTORS]
+        best = max(trials, key=detected)
+        weights = best if detected(best) > detected(weights) + MIN_GAIN else weights
     return weights
+
+
+def _standalone_weight(
+    harmless: np.ndarray, attacked: np.ndarray, harmless_sum: np.ndarray, attacked_sum: np.ndarray
+) -> float:
+    """The largest weight that costs no detection. One that would only use up the false alarms gets none."""
+    without = _detected(harmless_sum, attacked_sum)
+    for rate in STANDALONE_RATES:
+        weight = np.quantile(harmless_sum, 0.99) / np.log(TAIL / rate + 1)
+        totals = np.maximum(harmless_sum, weight * harmless), np.maximum(attacked_sum, weight * attacked)
+        if _detected(*totals) >= without - 0.005 and _detected(harmless, attacked) > 0.5:
+            return float(weight)
+    return 0.0

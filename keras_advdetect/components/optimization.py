@@ -6,7 +6,6 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras import layers, ops
 
 from keras_advdetect.backend.types import Tensor
 from keras_advdetect.progress import Verbose, progress
@@ -31,14 +30,18 @@ class StatelessRandom:
     def below(self, limit: Any, shape: Any = ()) -> Tensor:
         return tf.random.stateless_uniform(shape, self._next(), 0, limit, tf.int32)
 
+    def chance(self, probability: float, count: int) -> Tensor:
+        """A coin toss for each of `count` images, in a shape that broadcasts over them."""
+        return self.uniform((count, 1, 1, 1)) < probability
+
 
 def minimize(
     loss: Callable[[StatelessRandom], Tensor],
     weights: Sequence[keras.Variable],
     steps: int,
     rng: np.random.Generator,
+    learning_rate: float,
     *,
-    rate: float = 3e-3,
     weight_decay: float | None = None,
     label: str = "",
     verbose: Verbose = False,
@@ -49,7 +52,7 @@ def minimize(
     """
     strategy, warmup = tf.distribute.get_strategy(), max(1, steps // 20)
     schedule = keras.optimizers.schedules.CosineDecay(
-        0.0, max(1, steps - warmup), warmup_target=rate, warmup_steps=warmup
+        0.0, max(1, steps - warmup), warmup_target=learning_rate, warmup_steps=warmup
     )
     optimizer = keras.optimizers.Adam(schedule, weight_decay=weight_decay, global_clipnorm=5.0)
     optimizer.build(weights)
@@ -77,34 +80,3 @@ def initializer(rng: np.random.Generator, scale: float = 2.0) -> keras.Initializ
 
 def logistic_loss(scores: Tensor, attacked: Tensor) -> Tensor:
     return tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(attacked, tf.float32), tf.reshape(scores, [-1]))
-
-
-def standardizer(features: np.ndarray) -> keras.Layer:
-    """A layer that centres and scales `features`. One that never varies stays small on new images too."""
-    variance = features.var(0, dtype=np.float32)
-    layer = layers.BatchNormalization(center=False, scale=False, epsilon=1e-12, trainable=False)
-    layer.build(features.shape)
-    layer.set_weights([features.mean(0, dtype=np.float32), variance + 0.01 * np.median(variance) + 1e-8])
-    return layer
-
-
-def small_network(features: np.ndarray, attacked: np.ndarray, rng: np.random.Generator) -> Callable[[Tensor], Tensor]:
-    """Fit one hidden layer to tell attacked rows from the others."""
-    wide = features.shape[1] > 100  # many features and few images: without dropout it would learn the images
-    scale, hidden = standardizer(features), layers.Dense(64, "silu", kernel_initializer=initializer(rng, 1.0))
-    last = layers.Dense(1, kernel_initializer=initializer(rng, 0.1))
-    table, truth = scale(features), tf.constant(attacked)
-    last(hidden(table[:1]))
-
-    def loss(random: StatelessRandom) -> Tensor:
-        rows = random.below(len(features), [128])
-        batch = tf.gather(table, rows)
-        if wide:
-            batch *= tf.cast(random.uniform(batch.shape) > 0.3, tf.float32) / 0.7
-        # A false alarm costs more than a miss, since the flag works at the far end of the clean scores.
-        weights = tf.where(tf.gather(truth, rows), 1.0, 4.0)
-        return tf.reduce_mean(weights * logistic_loss(last(hidden(batch)), tf.gather(truth, rows)))
-
-    steps = max(200, len(features) // (8 if wide else 4))
-    minimize(loss, [*hidden.weights, *last.weights], steps, rng, rate=2e-3 if wide else 1e-2, weight_decay=0.1)
-    return lambda values: ops.squeeze(last(hidden(scale(values))), 1)

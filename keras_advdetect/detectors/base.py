@@ -1,22 +1,29 @@
-"""What a detector is: a way to turn what the guard sees into a score. Thresholds are not its business."""
+"""What a detector is: a way to turn the guard's activations into a score. Thresholds are not its business."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 from keras import KerasTensor
 
-from keras_advdetect.components import optimization
+from keras_advdetect.components.denoiser import Denoiser
+from keras_advdetect.components.heads import binary_head
 from keras_advdetect.components.training_set import TrainingSet
+from keras_advdetect.components.views import Estimates, View
 
 
-class ViewActivations(NamedTuple):
-    """What the classifier made of the second view, and the `(N, F)` notes that came with that view."""
+@dataclasses.dataclass(frozen=True)
+class ViewActivations:
+    """What the classifier makes of one view.
+
+    Attributes:
+        logits: `(N, classes)`.
+        taps: The outputs of the watched layers.
+    """
 
     logits: KerasTensor
     taps: list[KerasTensor]
-    notes: KerasTensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +31,16 @@ class Activations:
     """What the guard knows of a batch, as symbolic tensors to use with Keras layers and `keras.ops`.
 
     Attributes:
-        images: `(N, H, W, C)` in [0, 1], whatever the classifier takes.
-        classes: The classifier's answers.
-        distance: Each image's L2 distance to its reconstruction.
-        second: The second view, if a detector asked for one.
+        images: `(N, H, W, C)` in [0, 1], whatever range the classifier takes.
+        logits: `(N, classes)`, from the classifier.
+        taps: The outputs of the watched layers.
+        classes: `(N,)`, the classifier's answers.
+        distance: `(N,)`, each image's L2 distance to its reconstruction, in the classifier's own units.
+        views: The activations under each view that a detector has named.
+        denoised: The outputs of each denoiser that a detector or a view has named.
+
+    Example:
+        >>> change = seen.views[Geometric()].logits - seen.logits
     """
 
     images: KerasTensor
@@ -35,37 +48,67 @@ class Activations:
     taps: list[KerasTensor]
     classes: KerasTensor
     distance: KerasTensor
-    second: ViewActivations | None = None
+    views: Mapping[View, ViewActivations]
+    denoised: Estimates
+
+    def map(self, function: Callable[[KerasTensor], KerasTensor]) -> "Activations":
+        """The same structure, with `function` applied to every tensor."""
+
+        def mapped(value: Any) -> Any:
+            if isinstance(value, Activations | ViewActivations):
+                return type(value)(**mapped(vars(value)))
+            if isinstance(value, Mapping):
+                return {key: mapped(each) for key, each in value.items()}
+            return [mapped(each) for each in value] if isinstance(value, list) else function(value)
+
+        return mapped(self)
 
 
-Score = Callable[[Activations], KerasTensor]
-View = Callable[[KerasTensor], tuple[KerasTensor, KerasTensor]]  # from images to other images, and notes on them
+# Gives one score for each image, or a dict with that under "score" and further outputs under their own names.
+Score = Callable[[Activations], KerasTensor | dict[str, KerasTensor]]
 
 
 class Detector:
-    """Override `features` to have a small network learn from them, or `fit` to do anything else."""
+    """The base class of detectors.
+
+    Override `features` to have a small network learn from them, or `fit` to do anything else.
+
+    Attributes:
+        name: Of the detector in the guard's summary, card and report. By default the class's name, in snake case.
+        needs_attacks: Whether it learns from attacked images.
+        views: The changed copies of each image that it wants the classifier to see, such as `Geometric()`.
+        denoisers: The denoisers whose outputs it reads.
+        weight: Its usual weight in the guard's score. Fitting changes that only where it clearly detects more.
+        stands_alone: Whether it must raise the flag without help, against an attacker who silences all the others.
+
+    Example:
+        >>> class TopLogit(Detector):
+        ...     def features(self, seen):
+        ...         return keras.ops.max(seen.logits, 1, keepdims=True)
+        >>> guard = kad.fit_detectors(model, ds, detectors=[TopLogit(), Margin()])
+    """
 
     name: ClassVar[str] = ""
     needs_attacks: ClassVar[bool] = True
-    # The least share that it keeps of the flag, for a detector whose worth the training attacks do not show.
-    least_weight: ClassVar[float] = 0.0
-    # Whether it must raise the flag with no help, because it is meant for an attacker who silences all the others.
+    views: ClassVar[tuple[View, ...]] = ()
+    denoisers: ClassVar[tuple[Denoiser, ...]] = ()
+    weight: ClassVar[float] = 0.5
     stands_alone: ClassVar[bool] = False
 
-    def view(self, training: TrainingSet) -> View | None:
-        """A changed copy of the images for the classifier to see too. One detector of a guard may ask for it."""
+    def features(self, seen: Activations) -> Any:
+        """Return `(N, F)` values that have no weights to learn, or None. One pass computes them for all detectors."""
         return None
 
-    def features(self, seen: Activations) -> KerasTensor | None:
-        """`(N, F)` values with no weights to learn. All detectors' features come from one pass over the rows."""
-        return None
+    def fit(self, training: TrainingSet, features: Any) -> Score:
+        """Learn from the training set, and from the values that `features` gave for each of its rows.
 
-    def fit(self, training: TrainingSet, features: np.ndarray) -> Score:
-        """Return the function that gives `(N,)` differentiable scores, higher for more suspicious images."""
-        used = training.fooled | ~training.attacked
-        head = optimization.small_network(features[used], training.fooled[used], training.rng)
+        Returns:
+            A function from `Activations` to `(N,)` differentiable scores, which are higher for more suspicious images.
+            It may return a dict instead, with those under `"score"`. `guard.inspect` then gives its other entries too.
+        """
+        head = binary_head(training, features)
         return lambda seen: head(self.features(seen))
 
     def own_threshold(self, clean_scores: np.ndarray) -> float:
-        """The threshold by the method's own rule, for `fpr=None`."""
+        """Return the threshold by the rule of the method's own paper, for `fpr=None`."""
         raise NotImplementedError

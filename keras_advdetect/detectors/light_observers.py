@@ -1,20 +1,27 @@
 """Observers (Sivamani, Sahay and El Gamal, 2020) that read a summary of each tap, at a hundredth of the cost."""
 
 import keras
-from keras import KerasTensor, ops
+from keras import KerasTensor, layers, ops
 
 from keras_advdetect.backend.types import Tensor
 from keras_advdetect.detectors.base import Activations, Detector
-from keras_advdetect.detectors.margin import Leads
+from keras_advdetect.detectors.margin import LogitMargins
 
 
 class LightObservers(Detector):
-    """One hidden layer on the mean and spread of each tap's channels, and on the leading logits."""
+    """A small network on the mean and spread of each tap's channels, and on the top logits. It takes no arguments.
+
+    It follows the idea of Observer networks (Sivamani, Sahay and El Gamal, 2020), which `Observers` has in full.
+
+    Example:
+        >>> guard = kad.fit_detectors(model, ds, detectors=[LightObservers(), Margin()])
+    """
 
     name = "observers"
+    weight = 0.1
 
     def features(self, seen: Activations) -> KerasTensor:
-        return ops.concatenate([*(ChannelSummary()(tap) for tap in seen.taps), Leads()(seen.logits)], 1)
+        return layers.Concatenate()([*(ChannelSummary()(tap) for tap in seen.taps), LogitMargins()(seen.logits)])
 
 
 @keras.saving.register_keras_serializable("keras_advdetect")

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras import KerasTensor, layers, ops
 
 from keras_advdetect.backend import convolution, frozen, graph
+from keras_advdetect.backend.part import Part
 from keras_advdetect.backend.types import Tensor
 from keras_advdetect.classifier.copying import rebuild
 from keras_advdetect.components.optimization import StatelessRandom, initializer, logistic_loss, minimize
@@ -23,11 +24,20 @@ class Observers(Detector):
 
     The score is the `quorum`-th highest of their logits, so it is above zero just where the vote passes.
 
-    Attributes:
+    This is the method of Sivamani, Sahay and El Gamal (2020).
+
+    Args:
         members: Which taps get an observer, counting from 1. By default all.
         quorum: The votes that flag an image. By default two, or one for a lone observer.
         epochs: Passes over the clean and attacked images.
+        batch_size: Images in each step, half of them attacked.
         learning_rate: The peak of a cosine schedule. The paper's 0.01, at batch 256, needs a long run.
+
+    Raises:
+        ValueError: When it is fitted, if the model lacks these taps, or some path through the model bypasses one.
+
+    Example:
+        >>> guard = kad.fit_detectors(model, ds, detectors=[Observers()], attacks=[FGSM(0.2)], fpr=None)
     """
 
     members: Sequence[int] | None = None
@@ -54,7 +64,7 @@ class Observers(Detector):
 
         def vote(seen: Activations) -> KerasTensor:
             logits = [each(seen.taps[member - 1]) for member, each in zip(members, observers, strict=True)]
-            return ops.min(ops.top_k(ops.stack(logits, 1), quorum)[0], 1)
+            return Quorum(quorum)(logits)
 
         return vote
 
@@ -62,13 +72,17 @@ class Observers(Detector):
         return 0.0
 
     def _train(self, observers: list[keras.Model], taps_of: Any, training: TrainingSet) -> None:
-        originals, sources, changes = map(tf.constant, (training.originals, training.sources, training.changes))
+        originals, sources, perturbations = map(
+            tf.constant, (training.originals, training.sources, training.perturbations)
+        )
         sides = [tf.constant(np.flatnonzero(side)) for side in (~training.attacked, training.attacked)]
         half = self.batch_size // 2
 
         def loss(random: StatelessRandom) -> Tensor:
             rows = tf.concat([tf.gather(side, random.below(len(side), [half])) for side in sides], 0)
-            images = tf.gather(originals, tf.gather(sources, rows)) + tf.cast(tf.gather(changes, rows), tf.float32)
+            images = tf.gather(originals, tf.gather(sources, rows)) + tf.cast(
+                tf.gather(perturbations, rows), tf.float32
+            )
             taps, truth = taps_of(training.spec.from_unit(images)), tf.range(2 * half) >= half
             # The observers share no weight, so one pass of the classifier trains each on its own.
             losses = [
@@ -79,8 +93,25 @@ class Observers(Detector):
 
         weights = [weight for observer in observers for weight in observer.trainable_weights]
         steps = max(50, math.ceil(self.epochs * len(training.originals) / half))
-        options = {"rate": self.learning_rate, "weight_decay": 1e-5, "verbose": training.verbose}
-        minimize(loss, weights, steps, training.rng, label="Fitting the observers", **options)  # type: ignore[arg-type]
+        label, verbose = "Fitting the observers", training.verbose
+        minimize(
+            loss, weights, steps, training.rng, self.learning_rate, weight_decay=1e-5, label=label, verbose=verbose
+        )
+
+
+@keras.saving.register_keras_serializable("keras_advdetect")
+class Quorum(keras.Layer):
+    """The `votes`-th highest of several `(N, 1)` logits."""
+
+    def __init__(self, votes: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.votes = votes
+
+    def call(self, logits: list[Tensor]) -> Tensor:
+        return ops.min(ops.top_k(ops.concatenate(logits, 1), self.votes)[0], 1)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "votes": self.votes}
 
 
 def _in_training(operation: Any, *args: Any, **kwargs: Any) -> Any:
@@ -111,4 +142,7 @@ def _observer(network: keras.Model, tap: KerasTensor, name: str, rng: np.random.
 
     source = keras.Input(tap.shape[1:])
     pair = layers.Dense(2, kernel_initializer=initializer(rng, 0.1))(graph.replay(tap, logits, source, fresh))
-    return keras.Model(source, ops.take(pair, 1, axis=1) - ops.take(pair, 0, axis=1), name=name)
+    difference = layers.Dense(1, use_bias=False, trainable=False)
+    logit = difference(pair)
+    difference.set_weights([np.array([[-1.0], [1.0]])])
+    return Part(source, logit, name=name)

@@ -6,16 +6,18 @@ and short attacks, letting the classes compete in one softmax lets fewer attacks
 
 import dataclasses
 import math
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
+from keras_advdetect.backend.part import Part
 from keras_advdetect.backend.types import Tensor
 from keras_advdetect.components.optimization import StatelessRandom, initializer, minimize
 from keras_advdetect.data import corruptions
-from keras_advdetect.detectors.base import Activations, Detector, Score, TrainingSet
+from keras_advdetect.detectors.base import Detector, Score, TrainingSet
 
 BATCH_SIZE = 64
 MAX_SIDE = 32  # larger images are averaged down, which no attack within the budget can get around
@@ -29,9 +31,15 @@ class RobustHead(Detector):
 
     It need not name an attacked image's class, only doubt the wrong one. Its training never runs the classifier.
 
-    Attributes:
-        epsilon: The L∞ budget to withstand. By default, one at which the classifier is all but always fooled.
+    That works on simple images such as digits. Where it does not, fitting gives it no weight. It follows GAT (Yin,
+    Kolouri and Rohde, 2020).
+
+    Args:
+        epsilon: The L∞ budget to withstand, as a fraction of the pixel range. By default `guard.card.budget`.
         epochs: Passes over the clean images.
+
+    Example:
+        >>> guard = kad.fit_detectors(model, ds, detectors=[SecondView(), RobustHead(epsilon=0.2)])
     """
 
     epsilon: float | None = None
@@ -52,12 +60,7 @@ class RobustHead(Detector):
         epsilon = self.epsilon or training.budget
         network = _network(originals.shape[1:], classes, min(epsilon, 0.3), training.rng)
         self._train(network, np.concatenate([originals, originals, *changed, *warps]), 1.1 * epsilon, training)
-
-        def doubt(seen: Activations) -> Tensor:
-            logits, given = network(shrink(seen.images)), ops.one_hot(seen.classes, classes)
-            return ops.logsumexp(logits - 1e4 * given, 1) - ops.sum(logits * given, 1)
-
-        return doubt
+        return lambda seen: OddsAgainst()(network(shrink(seen.images)), seen.classes)
 
     def _train(self, network: keras.Model, pool: np.ndarray, epsilon: float, training: TrainingSet) -> None:
         images, labels, classes = tf.constant(pool), tf.constant(training.labels), network.output_shape[1]
@@ -86,7 +89,7 @@ class RobustHead(Detector):
             network.trainable_weights,
             steps,
             training.rng,
-            rate=3e-3,
+            learning_rate=3e-3,
             weight_decay=0.05,
             label="Hardening",
             verbose=training.verbose,
@@ -95,10 +98,39 @@ class RobustHead(Detector):
 
 def _network(shape: tuple[int, ...], classes: int, epsilon: float, rng: np.random.Generator) -> keras.Model:
     images = keras.Input(shape)
-    # Black and white stay as they are under any change within the budget, but for a faint slope that keeps a gradient.
-    sharp = 8 / epsilon
-    x = (ops.softplus(sharp * (images - epsilon)) - ops.softplus(sharp * (images - 1 + epsilon))) * (3 / sharp) - 0.5
+    x = SoftClip(epsilon)(images)
     for filters in (32, 64):
         x = layers.Conv2D(filters, 4, 2, "same", activation="relu", kernel_initializer=initializer(rng))(x)
     x = layers.Dense(256, "relu", kernel_initializer=initializer(rng))(layers.Flatten()(x))
-    return keras.Model(images, layers.Dense(classes, kernel_initializer=initializer(rng, 0.1))(x))
+    return Part(images, layers.Dense(classes, kernel_initializer=initializer(rng, 0.1))(x))
+
+
+@keras.saving.register_keras_serializable("keras_advdetect")
+class SoftClip(keras.Layer):
+    """Flattens values within `epsilon` of black and white, so that no change within the budget moves them.
+
+    A faint slope is left there, which keeps a gradient.
+    """
+
+    def __init__(self, epsilon: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.epsilon = epsilon
+
+    def call(self, images: Tensor) -> Tensor:
+        sharpness = 8 / self.epsilon
+        above_black, above_white = (
+            ops.softplus(sharpness * (images - edge)) for edge in (self.epsilon, 1 - self.epsilon)
+        )
+        return (above_black - above_white) * (3 / sharpness) - 0.5
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "epsilon": self.epsilon}
+
+
+@keras.saving.register_keras_serializable("keras_advdetect")
+class OddsAgainst(keras.Layer):
+    """The log-odds that the logits give against each image's class."""
+
+    def call(self, logits: Tensor, classes: Tensor) -> Tensor:
+        given = ops.one_hot(classes, logits.shape[1])
+        return ops.logsumexp(logits - 1e4 * given, 1) - ops.sum(logits * given, 1)

@@ -1,21 +1,22 @@
-"""Step two of fitting: detectors learn from the examples, and become one graph with the classifier."""
+"""Step two of fitting: the parts of a guard learn from the examples, and become one graph with the classifier."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from keras_advdetect.backend.batching import batched
 from keras_advdetect.classifier import Classifier
 from keras_advdetect.components.decoder import with_decoder
-from keras_advdetect.components.fusion import Evidence
+from keras_advdetect.components.fusion import Member, ScoreFusion
 from keras_advdetect.data import corruptions
 from keras_advdetect.detectors import (
     Detector,
+    GeometricView,
     LightObservers,
     Margin,
     PixelHead,
@@ -24,17 +25,27 @@ from keras_advdetect.detectors import (
     SecondView,
     TrainingSet,
 )
-from keras_advdetect.detectors.base import View
 from keras_advdetect.fitting.examples import Examples
 from keras_advdetect.guard import Card, GuardedModel
-from keras_advdetect.guard.wiring import Verdict, look
+from keras_advdetect.guard.decision import Decision
+from keras_advdetect.guard.wiring import SharedParts, detect
 from keras_advdetect.progress import Verbose, progress
 
 Detectors = str | Detector | Sequence[Detector] | None
 
 FAST = (LightObservers(), PixelHead(), Margin(), Reconstruction())
-PRESETS = {"fast": FAST, "default": (*FAST, SecondView()), "hardened": (*FAST, SecondView(), RobustHead())}
-HELD_OUT = 0.15  # of the images, to weigh the detectors on
+DEFAULT = (SecondView(), GeometricView(), *FAST)
+PRESETS = {"fast": FAST, "default": DEFAULT, "hardened": (*DEFAULT, RobustHead())}
+HELD_OUT = 0.15  # the share of the images that is kept from the detectors, to weigh them on
+MAX_KEPT_SCORES = 200  # of each attack's held-out examples, in the card
+PART_NAMES = (
+    "images",
+    "classifier",
+    "decoder",
+    "reconstruction_error",
+    "fusion",
+    "decision",
+)  # no detector may have these
 
 
 def choose(detectors: Detectors) -> list[Detector]:
@@ -46,98 +57,156 @@ def choose(detectors: Detectors) -> list[Detector]:
     chosen: list[Any] = list(detectors) if isinstance(detectors, Sequence) else [detectors]
     if not chosen or not all(isinstance(detector, Detector) for detector in chosen):
         raise ValueError(f"`detectors` must hold one or more instances of `Detector`. Received: {detectors!r}")
-    if sum(type(detector).view is not Detector.view for detector in chosen) > 1:
-        raise ValueError("Only one detector of a guard may ask for a second view.")
     return chosen
 
 
 def fit_guard(
     model: Any, examples: Examples, *, detectors: Detectors = None, seed: int | None = None, verbose: Verbose = "auto"
 ) -> GuardedModel:
-    """Fit detectors on `examples`. The guard flags every image until it is calibrated."""
-    chosen, rng, clean = choose(detectors), np.random.default_rng(seed), examples.clean
+    """Fit detectors on examples, which is the second step of `fit_detectors`.
+
+    Args:
+        model: The trained Keras classifier, or `Classifier`, that the examples were made for.
+        examples: Clean images and attacks on them, from `generate_examples`.
+        detectors: None for the default guard, `"fast"`, `"hardened"`, or a list of `kad.detectors`.
+        seed: Makes the result repeatable.
+        verbose: Whether to show progress.
+
+    Returns:
+        A guard that flags every image until its `calibrate` has been called.
+
+    Raises:
+        ValueError: If the detectors learn from attacks, and no attack fooled the classifier.
+
+    Example:
+        >>> guard = kad.fit_guard(model, kad.generate_examples(model, ds)).calibrate(other_ds)
+    """
+    chosen, clean = choose(detectors), examples.clean
     if not len(examples.sources) and any(detector.needs_attacks for detector in chosen):
         raise ValueError("These detectors learn from attacked images, and no attack was given.")
-    # A guard owns its classifier: a bare model's cached snapshot would follow that model's training.
-    classifier = Classifier(model)
+    # Each part has a generator of its own, so that adding a detector leaves the others as they were.
+    for_parts, for_fusion, *for_detectors = np.random.default_rng(seed).spawn(2 + len(chosen))
+    held_out = int(HELD_OUT * len(clean)) if len(chosen) > 1 else 0
     with _in_float32():
-        held = int(HELD_OUT * len(clean)) if len(chosen) > 1 else 0
-        training = _training(classifier, examples, held, len(clean), 1, rng, verbose)
-        training.classifier = classifier = with_decoder(classifier, clean.spec, training.originals, rng, verbose)
-        view = next(filter(None, (detector.view(training) for detector in chosen)), None)
-        features = _features(chosen, training, view)
+        # A guard owns its classifier: a bare model's cached snapshot would follow that model's training.
+        training = _training_set(Classifier(model), examples, range(held_out, len(clean)), 1, for_parts, verbose)
+        shared = _fit_shared_parts(chosen, training)
+        training, features = _features(chosen, shared, dataclasses.replace(training, classifier=shared.classifier))
+        scorers = {
+            name: detector.fit(dataclasses.replace(training, rng=rng), values)
+            for name, detector, rng, values in zip(_names(chosen), chosen, for_detectors, features, strict=True)
+        }
+        del training  # it may hold most of a gigabyte
 
         images = keras.Input(clean.spec.shape, name="images")
-        seen = look(classifier, clean.spec, images, view)
-        scorers = [detector.fit(training, values) for detector, values in zip(chosen, features, strict=True)]
-        scores = ops.stack([ops.reshape(scorer(seen), (-1,)) for scorer in scorers], 1)
-        evidence = Evidence(name="evidence") if held else keras.layers.Identity(name="evidence")
-        if held:
-            rest = _training(classifier, examples, 0, held, 2, rng, verbose)
-            values = _run(rest, images, seen.classes, scores, "Weighing the detectors")
-            evidence.fit(values[~rest.attacked], values[rest.fooled], chosen)
-        outputs = Verdict(name="verdict")(seen.images, seen.logits, seen.distance, evidence(scores))
-        guard = GuardedModel(images, outputs, name="guard")
+        seen = shared.activations(images)
+        scores, attack_scores = detect(seen, scorers), ()
+        if held_out:
+            rest = _training_set(shared.classifier, examples, range(held_out), 2, for_fusion, verbose)
+            rest, values = _run(rest, images, seen.classes, scores, "Weighing the detectors")
+            fusion = ScoreFusion(name="fusion")
+            fusion.fit(values[~rest.attacked], values[rest.fooled], [Member(d.weight, d.stands_alone) for d in chosen])
+            totals = np.sum(fusion(values), 1)[rest.attacked]
+            attack_scores = _by_attack(examples, examples.sources < held_out, totals, rest.fooled[rest.attacked])
+            scores = fusion(scores)
+        decision = Decision(clean.spec.bounds, shared.classifier.snapshot.activation, name="decision")
+        guard = GuardedModel(images, decision(images, seen.logits, seen.distance, scores), name="guard")
     guard.trainable = False
     guard.card = Card(
         pixels=clean.spec,
-        detectors=tuple(map(_name, chosen)),
+        detectors=tuple(scorers),
         attacks=examples.attacks,
         budget=examples.recipe.budget,
         class_names=clean.class_names,
+        attack_scores=attack_scores,
         fitted_on=tuple(examples.fingerprints.tolist()),
     )
     return guard
 
 
-def _training(
-    classifier: Classifier,
-    examples: Examples,
-    start: int,
-    stop: int,
-    copies: int,
-    rng: np.random.Generator,
-    verbose: Verbose,
+def _training_set(
+    classifier: Classifier, examples: Examples, span: range, copies: int, rng: np.random.Generator, verbose: Verbose
 ) -> TrainingSet:
-    """Some of the clean images: as they are, in `copies` under ordinary changes, and attacked."""
-    clean, rows = examples.clean[start:stop], np.flatnonzero((examples.sources >= start) & (examples.sources < stop))
-    originals, plain = clean.spec.to_unit(clean.images), (1 + copies) * len(clean)
-    sources = np.concatenate([np.arange(plain) % len(clean), examples.sources[rows] - start])
+    """A span of the clean images: as they are, in so many corrupted `copies`, and attacked."""
+    clean = examples.clean[span.start : span.stop]
+    rows = np.flatnonzero((examples.sources >= span.start) & (examples.sources < span.stop))
+    originals, harmless = clean.spec.to_unit(clean.images), (1 + copies) * len(clean)
+    sources = np.concatenate([np.arange(harmless) % len(clean), examples.sources[rows] - span.start])
     added = np.zeros((len(sources), *originals.shape[1:]), np.float16)
-    for copy in added[len(clean) : plain].reshape(copies, *originals.shape):
+    for copy in added[len(clean) : harmless].reshape(copies, *originals.shape):
         np.subtract(corruptions.random_corruptions(originals, rng), originals, out=copy)
-    np.take(examples.changes, rows, 0, added[plain:], "clip")
-    attacked, budget = np.arange(len(sources)) >= plain, examples.recipe.budget
+    np.take(examples.perturbations, rows, 0, added[harmless:], "clip")
+    attacked = np.arange(len(sources)) >= harmless
     return TrainingSet(
-        classifier, clean.spec, originals, clean.labels, sources, added, attacked, attacked, budget, rng, verbose
+        classifier=classifier,
+        spec=clean.spec,
+        originals=originals,
+        labels=clean.labels,
+        sources=sources,
+        perturbations=added,
+        attacked=attacked,
+        fooled=np.zeros_like(attacked),  # until the classifier has seen them
+        budget=examples.recipe.budget,
+        rng=rng,
+        verbose=verbose,
     )
 
 
-def _features(detectors: list[Detector], training: TrainingSet, view: View | None) -> list[Any]:
+def _fit_shared_parts(detectors: list[Detector], training: TrainingSet) -> SharedParts:
+    """The decoder, and every view and denoiser that some detector names, each fitted once."""
+    views = dict.fromkeys(view for detector in detectors for view in detector.views)
+    users: list[Any] = [*views, *detectors]
+    denoisers = dict.fromkeys(denoiser for user in users for denoiser in user.denoisers)
+    if denoisers and not training.attacked.any():
+        raise ValueError("A denoiser learns from attacked images, and no attack was given.")
+    return SharedParts(
+        with_decoder(training.classifier, training.spec, training.originals, training.rng, training.verbose),
+        training.spec,
+        {denoiser: denoiser.fit(training) for denoiser in denoisers},
+        {view: view.fit(training) for view in views},
+    )
+
+
+def _features(detectors: list[Detector], shared: SharedParts, training: TrainingSet) -> tuple[TrainingSet, list[Any]]:
+    """Every detector's features for every row, from one pass, which also shows which attacks worked."""
     images = keras.Input(training.spec.shape)
-    seen = look(training.classifier, training.spec, images, view)
+    seen = shared.activations(images)
     wanted = {index: each for index, detector in enumerate(detectors) if (each := detector.features(seen)) is not None}
-    if not wanted:
-        return [None] * len(detectors)
-    found = _run(training, images, seen.classes, wanted, "Watching the classifier")
+    found: dict[int, Any] = {}
+    if wanted or training.attacked.any():
+        training, found = _run(training, images, seen.classes, wanted, "Watching the classifier")
     if not training.fooled.any() and any(detectors[index].needs_attacks for index in wanted):
         raise ValueError("No attack fooled the classifier, so there is nothing to learn from. Use larger budgets.")
-    return [found.get(index) for index in range(len(detectors))]
+    return training, [found.get(index) for index in range(len(detectors))]
 
 
-def _run(training: TrainingSet, images: Any, classes: Any, outputs: Any, label: str) -> Any:
-    """Compute `outputs` for every row, and note which attacks worked."""
+def _run(training: TrainingSet, images: Any, classes: Any, outputs: Any, label: str) -> tuple[TrainingSet, Any]:
+    """The training set with the classifier's answers, and `outputs` for each of its rows."""
     with progress(label, len(training.sources), training.verbose) as advance:
         answers, values = batched(images, [classes, outputs])(
             len(training.sources), lambda rows: training.spec.from_unit(training.images(rows)), advance
         )
-    right = answers == training.labels[training.sources]
-    training.fooled = training.attacked & ~right & right[training.sources]  # the first rows are the originals
-    return values
+    return training.with_answers(answers), values
 
 
-def _name(detector: Detector) -> str:
-    return detector.name or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(detector).__name__).lower()
+def _by_attack(examples: Examples, rows: np.ndarray, scores: np.ndarray, fooled: np.ndarray) -> Any:
+    """The scores of these examples where they fooled the classifier, under the name of each attack."""
+    names = examples.attack_names[rows]
+    return tuple(
+        (str(name), tuple(round(float(score), 3) for score in scores[fooled & (names == name)][:MAX_KEPT_SCORES]))
+        for name in dict.fromkeys(names[fooled])
+    )
+
+
+def _names(detectors: list[Detector]) -> list[str]:
+    """A name for each detector's part. Those after the first of a kind are numbered."""
+    names = [each.name or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(each).__name__).lower() for each in detectors]
+    names = [name.replace("/", "_") for name in names]  # Keras uses it to join paths
+    taken = [*PART_NAMES, *(view.name for each in detectors for view in each.views)]
+    for name in names:
+        numbered = (name if count == 1 else f"{name}_{count}" for count in range(1, len(taken) + 2))
+        taken.append(next(each for each in numbered if each not in taken))
+    return taken[-len(names) :]
 
 
 @contextlib.contextmanager

@@ -7,22 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from keras_advdetect.attacks import BIM, PGD, Attack, AveragedPGD, DeepFool
+from keras_advdetect.attacks import (
+    BIM,
+    PGD,
+    Attack,
+    AveragedPGD,
+    DeepFool,
+    JpegPGD,
+    LowFrequencyPGD,
+    LuminancePGD,
+    Patch,
+)
 from keras_advdetect.attacks.victim import Target
 from keras_advdetect.backend.batching import chunk_size
 from keras_advdetect.classifier import Classifier
 from keras_advdetect.data import ImageSet
+from keras_advdetect.fitting.variants import BandPassPGD, MidtoneDeepFool, SmoothLuminancePGD, TexturePGD
 from keras_advdetect.loading import memorization
 
-Job = tuple[Attack, np.ndarray]  # an attack, and the rows of the images to run it on
+Job = tuple[str, Attack, np.ndarray]  # a name, an attack, and the rows of the images to run it on
 
-
-@dataclasses.dataclass(frozen=True)
-class MidtoneDeepFool(DeepFool):
-    """Leaves black and white pixels nearly alone, as do attacks that work through `tanh`. It hides in outlines."""
-
-    def ease(self, images: Any) -> Any:
-        return 4 * images * (1 - images) + 0.03
+MAX_BUDGET = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Recipe:
 
     Attributes:
         scale: About the L∞ budget that fools it on half of the images.
-        lead: The median lead of its top logit.
+        lead: Its median logit margin.
         values: The number of values in an image.
         mirror: Whether it mostly gives a mirrored image the same class.
         memorised: Whether it seems to have been trained on these images.
@@ -59,35 +64,77 @@ class Recipe:
 
     @property
     def budget(self) -> float:
-        """An L∞ budget at which the classifier is all but always fooled: the one to measure a guard at."""
+        """An L∞ budget at which the classifier is almost always fooled: the one to measure a guard at."""
         return min(max(2.5 * self.scale, 8 / 255), 0.2)
 
     def budgets(self, count: int, rng: np.random.Generator, least: float | None = None) -> np.ndarray:
         """L∞ budgets, evenly spread on a logarithmic scale."""
-        most = min(max(5 * self.scale, 16 / 255), 0.5)
-        return np.exp(rng.uniform(math.log(least or self.scale / 2), math.log(most), count))
+        most = min(max(5 * self.scale, 16 / 255), MAX_BUDGET)
+        return _log_uniform(least or self.scale / 2, most, count, rng)
 
-    def jobs(self, images: int, rng: np.random.Generator) -> Iterator[Job]:
-        """About nine gradients for each image, over three norms and a wide range of budgets and confidences."""
+    def jobs(self, images: int, channels: int, rng: np.random.Generator) -> Iterator[Job]:
+        """The mix: about three attacks and fourteen gradients for each image, at many budgets and confidences."""
+        yield from self._noise_like(images, rng)
+        yield from self._constrained(images, channels, rng)
+
+    def _noise_like(self, images: int, rng: np.random.Generator) -> Iterator[Job]:
+        """The textbook attacks, in three norms."""
 
         def draw(share: float, least: float | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            rows = rng.permutation(images)[: math.ceil(share * images)]
-            leads = self.lead * np.maximum(rng.uniform(-0.5, 1.5, len(rows)), 0) ** 2
-            return rows, self.budgets(len(rows), rng, least), leads
+            rows = _rows(share, images, rng)
+            margins = self.lead * np.maximum(rng.uniform(-0.7, 1.3, len(rows)), 0) ** 2
+            return rows, self.budgets(len(rows), rng, least), margins
 
-        rows, budgets, _ = draw(0.4)
-        yield BIM(budgets, steps=1), rows  # FGSM, in a form that compiles once with the next job
-        rows, budgets, _ = draw(0.18)
-        yield BIM(budgets, steps=6), rows
-        rows, budgets, leads = draw(0.25, self.scale)
-        yield PGD(budgets, steps=6, loss="margin", early_stop=True, confidence=2 * leads), rows
-        rows, budgets, _ = draw(0.18)
-        yield BIM(0.6 * math.sqrt(self.values) * budgets, steps=6, norm=2), rows
-        rows, budgets, leads = draw(0.12, self.scale)
-        yield BIM(0.08 * self.values * budgets, steps=6, norm=1, early_stop=True, confidence=leads), rows
-        rows, _, leads = draw(0.2)
-        yield DeepFool(steps=8, candidates=1, confidence=leads / 2), rows
-        rows, _, leads = draw(0.2)
-        yield MidtoneDeepFool(steps=10, candidates=1, confidence=leads / 2), rows
-        rows, budgets, _ = draw(0.3, self.scale)
-        yield AveragedPGD(budgets, steps=8, mirror=self.mirror), rows
+        rows, budgets, _ = draw(0.3)
+        yield "FGSM", BIM(budgets, steps=1), rows  # in a form that compiles once with the next job
+        rows, budgets, _ = draw(0.1)
+        yield "BIM", BIM(budgets, steps=6), rows
+        rows, budgets, margins = draw(0.15, self.scale)
+        yield "PGD", PGD(budgets, steps=6, loss="margin", early_stop=True, confidence=2 * margins), rows
+        rows, budgets, _ = draw(0.12)
+        yield "BIM", BIM(0.6 * math.sqrt(self.values) * budgets, steps=6, norm=2), rows
+        rows, budgets, margins = draw(0.08, self.scale)
+        yield "BIM", BIM(0.08 * self.values * budgets, steps=6, norm=1, early_stop=True, confidence=margins), rows
+        rows, _, margins = draw(0.35)
+        yield "DeepFool", DeepFool(steps=8, candidates=1, confidence=margins / 2), rows
+        rows, _, margins = draw(0.15)
+        yield "MidtoneDeepFool", MidtoneDeepFool(steps=10, candidates=1, confidence=margins / 2), rows
+        rows = _rows(0.3, images, rng)
+        budgets = _log_uniform(self.scale, self.budget * 1.25, len(rows), rng)
+        yield "AveragedPGD", AveragedPGD(budgets, steps=8, mirror=self.mirror), rows
+
+    def _constrained(self, images: int, channels: int, rng: np.random.Generator) -> Iterator[Job]:
+        """Attacks that do not look like noise. Each needs a larger budget, the more it is constrained."""
+
+        def job(kind: Any, share: float, **options: Any) -> Job:
+            """A pair among the options is a range, which is drawn from for each image."""
+            rows = _rows(share, images, rng)
+            drawn = {
+                name: _log_uniform(value[0], value[1], len(rows), rng) if isinstance(value, tuple) else value
+                for name, value in options.items()
+            }
+            confidence = self.lead * rng.random(len(rows)) ** 1.5
+            return kind.__name__, kind(**drawn, steps=8, step_size=0.25, confidence=confidence, quantize=True), rows
+
+        def scales(low: float, high: float) -> tuple[float, float]:
+            """Budgets in units of `scale`. The floor makes a step large enough to survive rounding to 8 bits."""
+            unit = max(self.scale, 1.2 / 255)
+            return min(low * unit, MAX_BUDGET / 2), min(high * unit, MAX_BUDGET)
+
+        yield job(LuminancePGD, 0.15, epsilon=scales(2, 8))
+        yield job(LowFrequencyPGD, 0.15, epsilon=scales(3, 10), scale=2)
+        yield job(LowFrequencyPGD, 0.2, epsilon=scales(5, 14), scale=4)
+        yield job(SmoothLuminancePGD, 0.22, epsilon=scales(5, 14), scale=2.5)
+        yield job(BandPassPGD, 0.15, epsilon=scales(10, 30), scale=2)
+        yield job(TexturePGD, 0.25, epsilon=scales(2, 7))
+        yield job(Patch, 0.12, area=(0.015, 0.08))
+        if channels in (1, 3):
+            yield job(JpegPGD, 0.3, epsilon=scales(3, 10), quality=(60, 95))
+
+
+def _rows(share: float, images: int, rng: np.random.Generator) -> np.ndarray:
+    return rng.permutation(images)[: math.ceil(share * images)]
+
+
+def _log_uniform(low: float, high: float, count: int, rng: np.random.Generator) -> np.ndarray:
+    return np.exp(rng.uniform(math.log(low), math.log(high), count))

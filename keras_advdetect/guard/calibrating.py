@@ -155,18 +155,3 @@ def _without_outliers(scores: np.ndarray, fence: float, fpr: float | None) -> np
         raise ValueError(f"{found}. That is too many to leave out, so the threshold was not moved. {advice}")
     warnings.warn(f"{found}. They were left out, and such images will be flagged. {advice}", stacklevel=5)
     return kept
-
-
-class Calibration:
-    def read(self: Any, ds: Any, limit: int, seed: int = 0, *, needed: int = 1, verbose: Verbose = False) -> ImageSet:
-        return read_unseen(self, ds, limit, seed, needed=needed, verbose=verbose)
-
-    def calibrate(
-        self: Any, ds: Any, fpr: float | None = None, *, keep_outliers: bool = False, verbose: Verbose = "auto"
-    ) -> Any:
-        calibrate(self, ds, fpr, keep_outliers, verbose)
-        return self
-
-    def calibrate_by(self: Any, rule: Rule, clean: ImageSet, fpr: float | None, verbose: Verbose = False) -> Any:
-        calibrate_on(self, clean, fpr, rule, verbose=verbose)
-        return self

@@ -6,8 +6,8 @@ from typing import Any
 from keras_advdetect.data.input_spec import InputSpec
 from keras_advdetect.data.traffic import CleanTraffic
 
-FORMAT_VERSION = 1
-PER_IMAGE = ("fitted_on", "calibrated_on")  # these would tell whether a given image was used, so they stay private
+FORMAT_VERSION = 2
+PER_IMAGE = ("fitted_on", "calibrated_on", "attack_scores")  # these are about single images, so they stay private
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Card:
         accuracy: The classifier's accuracy on the images held out in fitting, or None if they had no labels.
         held_out_detection: For each attack used in fitting, its name, and how many of its held-out examples were
             detected out of how many.
+        attack_scores: For each of those attacks, its name and the scores of its held-out examples.
         traffic: Statistics of the calibration images, for a service's query history and drift alarm.
         fitted_on: A perceptual hash of each image that the detectors learned from, so that neither it nor a near
             copy is used to calibrate or evaluate. Format 1 has exact hashes instead.
@@ -45,6 +46,7 @@ class Card:
     memorised: bool = False
     accuracy: float | None = None
     held_out_detection: tuple[tuple[str, int, int], ...] = ()
+    attack_scores: tuple[tuple[str, tuple[float, ...]], ...] = dataclasses.field(default=(), repr=False)
     traffic: CleanTraffic | None = dataclasses.field(default=None, repr=False)
     fitted_on: tuple[int | str, ...] = dataclasses.field(default=(), repr=False)
     calibrated_on: tuple[str, ...] = dataclasses.field(default=(), repr=False)

@@ -4,7 +4,6 @@ import json
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import keras
 
@@ -66,8 +65,3 @@ def _checked_version(local: Path, name: PathLike) -> str:
         if missing := {"config.json", "metadata.json"} - set(archive.namelist()):
             raise zipfile.BadZipFile(f"it has no {min(missing)}")
         return json.loads(archive.read("metadata.json")).get("keras_version", "")
-
-
-class Storage(keras.Model):
-    def save(self, filepath: PathLike, overwrite: bool = True, **kwargs: Any) -> None:
-        save(self, lambda partial: keras.Model.save(self, partial, **kwargs), filepath, overwrite)
