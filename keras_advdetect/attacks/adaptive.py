@@ -14,6 +14,11 @@ from keras_advdetect.attacks.square import Square
 from keras_advdetect.attacks.victim import Target, Victim
 from keras_advdetect.backend.types import Tensor
 
+# Adam's decay rates, lower than usual because a run has only some 50 steps.
+MEAN_DECAY, POWER_DECAY = 0.8, 0.98
+FIRST_STEP, LAST_STEP = 0.21, 0.01  # as shares of the budget. The length falls quadratically between them
+STEP_FACTORS = {2: 1.5, 1: 4}  # projection takes back more of a step in these norms
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OnGuard(Attack):
@@ -27,13 +32,9 @@ class OnGuard(Attack):
 
 @dataclasses.dataclass(frozen=True)
 class GuardPGD(OnGuard, BudgetedAttack):
-    """Adam steps that shrink. They leave less of a mark than signs do, since a pixel with no say hardly moves.
+    """The loop of the gradient attacks on a guard: Adam steps of shrinking length.
 
-    An image stops once it has succeeded. Otherwise the result is the fooling image with the lowest score.
-
-    Attributes:
-        confidence: The lead in logits that the attack works to keep, since detectors watch for narrow wins.
-        slack: How far below the threshold a score must be, for a result that should pass another guard too.
+    Adam leaves less for a detector to find than signed steps do, since a pixel with little gradient hardly moves.
     """
 
     steps: int = 50
@@ -53,15 +54,17 @@ class GuardPGD(OnGuard, BudgetedAttack):
             direction, margin, score = self.direction(victim, shown, state)
             direction = norms.rescaled(direction)
             direction = tf.math.divide_no_nan(direction, per_image(norms.size(direction, 2)))
-            mean = 0.8 * state["mean"] + 0.2 * direction
-            power = 0.98 * state["power"] + 0.02 * direction**2
+            mean = MEAN_DECAY * state["mean"] + (1 - MEAN_DECAY) * direction
+            power = POWER_DECAY * state["power"] + (1 - POWER_DECAY) * direction**2
             count = tf.cast(index + 1, tf.float32)
-            length = state["epsilon"] * (0.01 + 0.2 * (1 - tf.cast(index / self.steps, tf.float32)) ** 2)
+            remaining = 1 - tf.cast(index / self.steps, tf.float32)
+            length = state["epsilon"] * (LAST_STEP + (FIRST_STEP - LAST_STEP) * remaining**2)
             if self.norm == math.inf:
-                pace = tf.math.divide_no_nan(mean / (1 - 0.8**count), tf.sqrt(power / (1 - 0.98**count)))
-                moved = images + per_image(length * tf.minimum(count / 3, 2)) * pace
+                pace = tf.math.divide_no_nan(mean / (1 - MEAN_DECAY**count), tf.sqrt(power / (1 - POWER_DECAY**count)))
+                warm_up = tf.minimum(count / 3, 2)  # Adam's first steps are mere signs, so they are kept short
+                moved = images + per_image(length * warm_up) * pace
             else:
-                moved = norms.clip(norms.ascend(images, mean, length * (1.5 if self.norm == 2 else 4), self.norm))
+                moved = norms.clip(norms.ascend(images, mean, length * STEP_FACTORS[int(self.norm)], self.norm))
             fools = margin > SAFETY
             better = fools & (score < state["score"])
             return {
@@ -84,7 +87,28 @@ class GuardPGD(OnGuard, BudgetedAttack):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WeightedPGD(GuardPGD):
-    """Climbs the margin, up to `confidence`, less `weight` times the score (Carlini and Wagner, 2017)."""
+    """A white-box adaptive attack on a guard, with one loss: the logit margin less `weight` times the guard's score.
+
+    The margin counts up to `confidence`. Without a success, it returns the image with the lowest score among those that
+    fool the classifier.
+
+    Args:
+        epsilon: The budget, measured on images scaled to [0, 1]. In L∞, 8 / 255 is eight levels of an 8-bit picture.
+        steps: The most gradient steps. An image stops as soon as it fools the classifier and passes the guard.
+        norm: The norm of the budget: `math.inf`, 2 or 1.
+        confidence: The logit margin that the attack works to keep, since detectors watch for narrow margins.
+        slack: How far below the threshold the score must be, for a result that should pass another guard too.
+        weight: The weight of the guard's score, beside the margin. The best value varies, so try several.
+
+    Raises:
+        ValueError: When it is called on anything but a guard.
+
+    Example:
+        attacked = kad.attacks.WeightedPGD(8 / 255, weight=1.0)(guard, images, labels)
+
+    Reference:
+        Carlini and Wagner, 2017. Adversarial Examples Are Not Easily Detected: Bypassing Ten Detection Methods.
+    """
 
     weight: Amount = 1.0
 
@@ -99,7 +123,28 @@ class WeightedPGD(GuardPGD):
 
 @dataclasses.dataclass(frozen=True)
 class SelectivePGD(GuardPGD):
-    """Works on the class until it is wrong, and on the score while it stays so (Bryniarski et al., 2021)."""
+    """A white-box adaptive attack on a guard, which works on one aim at a time.
+
+    It raises the logit margin until that reaches `confidence`, and lowers the guard's score while it stays there.
+    Without a success, it returns the image with the lowest score among those that fool the classifier.
+
+    Args:
+        epsilon: The budget, measured on images scaled to [0, 1]. In L∞, 8 / 255 is eight levels of an 8-bit picture.
+        steps: The most gradient steps. An image stops as soon as it fools the classifier and passes the guard.
+        norm: The norm of the budget: `math.inf`, 2 or 1.
+        confidence: The logit margin that the attack works to keep, since detectors watch for narrow margins.
+        slack: How far below the threshold the score must be, for a result that should pass another guard too.
+
+    Raises:
+        ValueError: When it is called on anything but a guard.
+
+    Example:
+        attacked = kad.attacks.SelectivePGD(8 / 255)(guard, images, labels)
+
+    Reference:
+        Bryniarski et al., 2021. Evading Adversarial Example Detection Defenses with Orthogonal Projected Gradient
+            Descent.
+    """
 
     def direction(self, victim: Victim, images: Tensor, state: State) -> tuple[Tensor, Tensor, Tensor]:
         def gain(images: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
@@ -112,7 +157,29 @@ class SelectivePGD(GuardPGD):
 
 @dataclasses.dataclass(frozen=True)
 class OrthogonalPGD(GuardPGD):
-    """As `SelectivePGD`, without the part of each step that would undo the other aim (Bryniarski et al., 2021)."""
+    """A white-box adaptive attack on a guard, whose steps for one aim do not undo the other.
+
+    Like `SelectivePGD` it works on the logit margin or on the guard's score, but it removes from each step the part
+    that would harm the other. A step takes two gradients. Without a success, it returns the image with the lowest score
+    among those that fool the classifier.
+
+    Args:
+        epsilon: The budget, measured on images scaled to [0, 1]. In L∞, 8 / 255 is eight levels of an 8-bit picture.
+        steps: The most gradient steps. An image stops as soon as it fools the classifier and passes the guard.
+        norm: The norm of the budget: `math.inf`, 2 or 1.
+        confidence: The logit margin that the attack works to keep, since detectors watch for narrow margins.
+        slack: How far below the threshold the score must be, for a result that should pass another guard too.
+
+    Raises:
+        ValueError: When it is called on anything but a guard.
+
+    Example:
+        attacked = kad.attacks.OrthogonalPGD(8 / 255)(guard, images, labels)
+
+    Reference:
+        Bryniarski et al., 2021. Evading Adversarial Example Detection Defenses with Orthogonal Projected Gradient
+            Descent.
+    """
 
     def direction(self, victim: Victim, images: Tensor, state: State) -> tuple[Tensor, Tensor, Tensor]:
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
@@ -130,12 +197,29 @@ class OrthogonalPGD(GuardPGD):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GuardSquare(OnGuard, Square):
-    """`Square` from the clean image, on the margin less what the attacker can see of the guard.
+    """The Square attack on a guard: a random search for a wrong class with the flag down, which needs no gradient.
 
-    Attributes:
-        flag_weight: The price of a raised flag.
-        error_weight: The price of `reconstruction_error`, for each hundredth of its value on the clean image.
-        score_weight: The price of a score above zero, which a service shows only with `details`.
+    It starts from the clean image, and raises the logit margin less a penalty for each output of the guard that the
+    attacker can see. The penalties are in logits.
+
+    Args:
+        epsilon: The budget, measured on images scaled to [0, 1]. In L∞, 8 / 255 is eight levels of an 8-bit picture.
+        queries: The most passes of the model for each image.
+        norm: The norm of the budget: `math.inf`, 2 or 1.
+        area: The first square's share of the image. Later squares are smaller.
+        early_stop: Whether to stop each image as soon as it fools the classifier and passes the guard.
+        flag_weight: The penalty for a raised flag.
+        error_weight: The penalty for `reconstruction_error`, for each hundredth of its value on the clean image.
+        score_weight: The penalty for each unit of score above zero. A service shows the score only with `details`.
+
+    Raises:
+        ValueError: When it is called on anything but a guard.
+
+    Example:
+        attacked = kad.attacks.GuardSquare(8 / 255, queries=1000)(guard, images, labels)
+
+    Reference:
+        Andriushchenko et al., 2020. Square Attack: A Query-efficient Black-box Adversarial Attack via Random Search.
     """
 
     early_stop: bool = True
@@ -154,6 +238,6 @@ class GuardSquare(OnGuard, Square):
     def objective(self, victim: Victim, images: Tensor, state: State) -> tuple[Tensor, Tensor]:
         logits, score, error = victim.guard_outputs(images)
         margin = self.margin(logits, state["labels"])
-        price = state["flag_weight"] * tf.cast(score > 0, tf.float32) + state["score_weight"] * tf.nn.relu(score)
-        price += state["error_weight"] * 100 * error / state["error"]
-        return margin - price, (margin > SAFETY) & (score < -SAFETY)
+        penalty = state["flag_weight"] * tf.cast(score > 0, tf.float32) + state["score_weight"] * tf.nn.relu(score)
+        penalty += state["error_weight"] * 100 * error / state["error"]
+        return margin - penalty, (margin > SAFETY) & (score < -SAFETY)

@@ -12,19 +12,32 @@ from keras_advdetect.attacks.loop import State, iterate, select
 from keras_advdetect.attacks.victim import Victim
 from keras_advdetect.backend.types import Tensor
 
-# The shares of the run at which a step that has stopped paying is halved.
+# The paper's settings. At each of these shares of the run, the step is halved if the loss has stopped rising.
 CHECKPOINTS = (0.22, 0.41, 0.57, 0.70, 0.80, 0.87, 0.93, 0.99)
+MIN_RISES = 0.75  # the share of the steps since the last checkpoint that must have raised the loss
+INERTIA = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
 class AutoPGD(LossAttack):
-    """Momentum steps that halve, and return to the best point, whenever progress stalls.
+    """PGD that sets its own step size: when progress stalls, it halves the step and returns to the best point.
 
-    It returns the point of highest loss, taking one that fools the model over any that does not.
+    It returns the point of highest loss, and prefers one that fools the model to any that does not.
 
-    Attributes:
+    Args:
+        epsilon: The budget, measured on images scaled to [0, 1]. In L∞, 8 / 255 is eight levels of an 8-bit picture.
+        steps: The number of gradient steps.
+        norm: The norm of the budget: `math.inf`, 2 or 1.
+        loss: What the steps raise: cross-entropy (`"ce"`), the logit `"margin"`, or the scale-free `"dlr"`.
         early_stop: Whether to stop each image as soon as it fools the model.
-        confidence: The lead in logits that counts as fooling it.
+        confidence: The logit margin that counts as fooling the model.
+
+    Example:
+        attacked = kad.attacks.AutoPGD(8 / 255, loss="dlr")(model, images, labels)
+
+    Reference:
+        Croce and Hein, 2020. Reliable Evaluation of Adversarial Robustness with an Ensemble of Diverse Parameter-free
+            Attacks.
     """
 
     steps: int = 100
@@ -53,12 +66,12 @@ class AutoPGD(LossAttack):
 
             due = tf.reduce_any(checkpoints == index)
             span = tf.cast(index - tf.reduce_max(tf.where(checkpoints < index, checkpoints, 0)), tf.float32)
-            halve = due & ((rises < 0.75 * span) | (~state["halved"] & (best_gain <= state["checked_gain"])))
+            halve = due & ((rises < MIN_RISES * span) | (~state["halved"] & (best_gain <= state["checked_gain"])))
             length = tf.where(halve, state["length"] / 2, state["length"])
             images, gradient = select(halve, best, images), select(halve, best_gradient, gradient)
 
             moved = self.project(norms.ascend(images, gradient, length, self.norm), state)
-            inertia = tf.where(index > 0, 0.0 if self.norm == 1 else 0.25, 0.0)  # averaging would undo L1's sparsity
+            inertia = tf.where(index > 0, 0.0 if self.norm == 1 else INERTIA, 0.0)  # it would undo L1's sparsity
             moved = images + (1 - inertia) * (moved - images) + inertia * (images - state["previous"])
             return {
                 "images": self.project(moved, state),
@@ -92,4 +105,4 @@ class AutoPGD(LossAttack):
         }
         if self.early_stop:
             state["done"] = zeros > 0
-        return iterate(step, state, self.steps + 1)["result"]  # one more pass judges the last step
+        return iterate(step, state, self.steps + 1)["result"]  # one more pass evaluates the last step

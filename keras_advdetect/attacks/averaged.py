@@ -12,13 +12,27 @@ from keras_advdetect.backend.types import Tensor
 
 @dataclasses.dataclass(frozen=True)
 class AveragedPGD(MIM):
-    """PGD averaged over small shifts and mirrors, so that its results fool a second view of the image too.
+    """PGD with expectation over transformation (EOT), whose results survive small shifts and mirroring.
 
-    Each step sees every image under one random move, and momentum averages the steps.
+    Each step sees the images under one random shift and mirror, and momentum averages the steps. It cannot stop early,
+    since no step sees the image as it is.
 
-    Attributes:
+    Args:
+        epsilon: The budget, measured on images scaled to [0, 1]. In L∞, 8 / 255 is eight levels of an 8-bit picture.
+        steps: The number of gradient steps.
+        step_size: A step's length, in the unit of `epsilon`. By default the steps add up to 2.5 budgets, or 10 in L1.
+        norm: The norm of the budget: `math.inf`, 2 or 1.
+        loss: What the steps raise: cross-entropy (`"ce"`), the logit `"margin"`, or the scale-free `"dlr"`.
+        decay: The share of the momentum that is kept from one step to the next.
         shift: The largest shift, in pixels.
-        mirror: Whether half of the moves are mirrored. Turn it off where a mirror changes the class.
+        mirror: Whether half of the steps see a mirrored image. Turn it off where that changes the class, as with
+            digits.
+
+    Example:
+        attacked = kad.attacks.AveragedPGD(8 / 255, shift=2)(model, images, labels)
+
+    Reference:
+        Athalye et al., 2018. Synthesizing Robust Adversarial Examples.
     """
 
     steps: int = 20

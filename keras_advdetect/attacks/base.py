@@ -1,9 +1,10 @@
-"""What all attacks share: checks, batching, compiling, and the way to the model."""
+"""What all attacks share: checks on their input, batching and compilation."""
 
 import abc
 import copy
 import dataclasses
 import functools
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterator
@@ -35,16 +36,30 @@ ROUNDING_ERROR = 2**-9
 MIN_LEVELS = 15  # integer images in a narrower pixel range are a mistake, as uint8 is for a model of [0, 1]
 
 _NORM_NAMES = {"inf": math.inf, "linf": math.inf, "l2": 2, "2": 2, "l1": 1, "1": 1}
+_COMMON_HELP = """
+Usage:
+    `attack(model, images, labels)` returns the attacked images, with the shape, type and range of `images`. A budget,
+    step size or confidence may be one number, or one for each image. A setting that is not valid raises a ValueError.
+    Every attack also takes these keywords:
+
+    targeted: Whether the labels are classes to reach, and not classes to leave.
+    quantize: Whether to attack with 8-bit images, so that the results survive being saved as pictures.
+    seed: An integer that repeats the attack's random choices.
+"""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Attack(abc.ABC):
-    """An immutable description of an attack. Call it with a model, images and labels.
+    """The base class of all attacks. An attack is an immutable value that holds its settings.
 
-    Attributes:
-        targeted: Whether the labels are classes to reach, rather than classes to leave.
-        quantize: Whether to attack with 8-bit images, so that results survive being saved as pictures.
-        seed: Repeats the attack's random choices.
+    To write one, make a frozen dataclass that derives from this and defines `perturb`. It gets batching, the pixel
+    range, compilation and the checks on its input from here.
+
+    Example:
+        @dataclasses.dataclass(frozen=True)
+        class Brighten(kad.attacks.Attack):
+            def perturb(self, victim, state, seed):
+                return state["origin"] + 0.1
     """
 
     targeted: bool = False
@@ -52,11 +67,15 @@ class Attack(abc.ABC):
     seed: int | None = None
 
     NORMS: ClassVar[tuple[float, ...]] = (math.inf, 2, 1)
-    # These reach the graph as tensors, so new values need no new trace: amounts in the state, counts as arguments.
+    # These fields reach the graph as tensors, so new values need no new trace. An amount may differ for each image.
     AMOUNTS: ClassVar[tuple[str, ...]] = ("epsilon", "step_size", "confidence", "weight")
     COUNTS: ClassVar[tuple[str, ...]] = ("steps", "queries")
     # Fields that hold a second image for each one. They reach the state as unit images, as `origin` does.
     IMAGES: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        if cls.__doc__:  # so that `help` on any attack has all of its arguments
+            cls.__doc__ = f"{inspect.cleandoc(cls.__doc__)}\n{_COMMON_HELP}"
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -78,7 +97,16 @@ class Attack(abc.ABC):
 
     @abc.abstractmethod
     def perturb(self, victim: Victim, state: State, seed: Tensor) -> Tensor:
-        """The attacked unit images for one batch, as a graph. `state` has `origin`, `labels` and the amounts."""
+        """Attack one batch, with TensorFlow operations that are traced once.
+
+        Args:
+            victim: The model as a function of unit images, which are `(N, H, W, C)` in [0, 1]: `victim.logits(images)`.
+            state: The unit images as `"origin"`, their `"labels"`, and one value for each image of each of `AMOUNTS`.
+            seed: A seed for TensorFlow's stateless random functions.
+
+        Returns:
+            The attacked unit images.
+        """
 
     def amounts(self) -> dict[str, Amount]:
         """The amounts that `perturb` finds in its state. An attack fills in its defaults here."""
@@ -165,7 +193,7 @@ class Attack(abc.ABC):
         """Refuse a model that lacks something which this attack needs."""
 
     def traced(self, **changes: Any) -> Any:
-        """A copy with fields changed and not checked, since inside a graph they may be tensors."""
+        """A copy with some fields changed. They are not checked, since inside a graph they may be tensors."""
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed

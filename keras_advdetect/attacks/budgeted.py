@@ -21,12 +21,7 @@ SAFETY = 1e-3
 
 @dataclasses.dataclass(frozen=True)
 class BudgetedAttack(Attack):
-    """An attack within a ball around each image.
-
-    Attributes:
-        epsilon: The ball's radius, as a fraction of the pixel range: one number, or one for each image.
-        norm: `math.inf`, 2 or 1.
-    """
+    """An attack that stays within `epsilon` of each image, in the norm `norm`, on images scaled to [0, 1]."""
 
     epsilon: Amount = 8 / 255
     _: dataclasses.KW_ONLY
@@ -60,11 +55,7 @@ class BudgetedAttack(Attack):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossAttack(BudgetedAttack):
-    """A budgeted attack that climbs a loss.
-
-    Attributes:
-        loss: Cross-entropy (`"ce"`), the logit `"margin"`, or Croce and Hein's scale-free `"dlr"`.
-    """
+    """A budgeted attack that raises a `loss`: cross-entropy, the logit margin, or Croce and Hein's scale-free DLR."""
 
     loss: Loss = "ce"
 

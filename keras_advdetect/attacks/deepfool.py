@@ -18,14 +18,23 @@ MAX_DOUBLINGS = 8  # of the extra margin that a step aims for, which then is abo
 
 @dataclasses.dataclass(frozen=True)
 class DeepFool(Attack):
-    """Steps to the nearest boundary of the linearised model, until the class changes.
+    """DeepFool: steps to the nearest decision boundary of the linearised model, until the class changes.
 
-    Attributes:
-        norm: 2 or `math.inf`.
-        candidates: How many of the likeliest other classes are compared, once, to choose the nearest. Each
-            step after that takes one gradient, so the cost does not grow with the number of classes.
-        overshoot: How far past the boundary to go, as a share of the change.
-        confidence: The lead in logits to reach.
+    It has no budget, and finds a small perturbation in few steps.
+
+    Args:
+        steps: The most gradient steps.
+        norm: The norm that is kept small: 2 or `math.inf`.
+        candidates: How many of the likeliest other classes are compared, once, to choose the nearest. Each later step
+            takes one gradient, so the cost does not grow with the number of classes.
+        overshoot: How far past the boundary to go, as a share of the perturbation.
+        confidence: The logit margin to reach.
+
+    Example:
+        attacked = kad.attacks.DeepFool()(model, images, labels)
+
+    Reference:
+        Moosavi-Dezfooli, Fawzi and Frossard, 2016. DeepFool: A Simple and Accurate Method to Fool Deep Neural Networks.
     """
 
     steps: int = 50
@@ -58,7 +67,7 @@ class DeepFool(Attack):
         return to_8_bits(images) if self.quantize else images
 
     def ease(self, images: Tensor) -> Tensor:
-        """How readily each pixel moves."""
+        """A weight for each pixel's share of a step, for a subclass that wants to favour some pixels."""
         return 1.0
 
     def _first_step(self, victim: Victim, state: State) -> State:
@@ -92,7 +101,7 @@ class DeepFool(Attack):
         whole = ease * tf.where(tf.math.is_finite(gradient), gradient, 0.0)
         gradient = norms.free(whole, images)
         slope = norms.size(gradient, dual)
-        # The model bends away from its tangent, so aim further each time, rather than creep up on the boundary.
+        # The linearised step tends to fall short, so each one aims further past the boundary than the last.
         extra = 2 * SAFETY * 2 ** tf.minimum(tf.cast(index, tf.float32), MAX_DOUBLINGS)
         gap = (state["confidence"] - margin) * (1 + self.overshoot) + extra
         distance = tf.math.divide_no_nan(gap, slope)

@@ -13,10 +13,26 @@ from keras_advdetect.backend.types import Tensor
 
 @dataclasses.dataclass(frozen=True)
 class FeatureMatching(MIM):
-    """Makes an image's last tap and logits those of a clean image of another class, so that they look normal.
+    """Gives each image the features of a clean image of another class, so that a detector of features sees nothing odd.
 
-    Attributes:
-        guides: For each image, the clean image to imitate.
+    It takes momentum steps that bring the last tap and the logits close to those of the guide.
+
+    Args:
+        epsilon: The budget, measured on images scaled to [0, 1]. In L∞, 8 / 255 is eight levels of an 8-bit picture.
+        steps: The number of gradient steps.
+        step_size: A step's length, in the unit of `epsilon`. By default the steps add up to 2.5 budgets, or 10 in L1.
+        guides: For each image, the clean image to imitate, as the model takes it.
+        norm: The norm of the budget: `math.inf`, 2 or 1.
+        early_stop: Whether to stop each image as soon as it fools the model.
+        confidence: The logit margin that `early_stop` waits for.
+        decay: The share of the momentum that is kept from one step to the next.
+
+    Example:
+        attacked = kad.attacks.FeatureMatching(8 / 255, guides=images_of_other_classes)(model, images, labels)
+
+    Reference:
+        Sabour et al., 2016. Adversarial Manipulation of Deep Representations.
+        Tramèr et al., 2020. On Adaptive Attacks to Adversarial Example Defenses.
     """
 
     steps: int = 40

@@ -16,7 +16,19 @@ from keras_advdetect.backend.types import Tensor
 
 @dataclasses.dataclass(frozen=True)
 class FGSM(LossAttack):
-    """One step that spends the whole budget (Goodfellow, Shlens and Szegedy, 2015)."""
+    """The fast gradient sign method: one gradient step that spends the whole budget.
+
+    Args:
+        epsilon: The budget, measured on images scaled to [0, 1]. In L∞, 8 / 255 is eight levels of an 8-bit picture.
+        norm: The norm of the budget: `math.inf`, 2 or 1.
+        loss: What the steps raise: cross-entropy (`"ce"`), the logit `"margin"`, or the scale-free `"dlr"`.
+
+    Example:
+        attacked = kad.attacks.FGSM(8 / 255)(model, images, labels)
+
+    Reference:
+        Goodfellow, Shlens and Szegedy, 2015. Explaining and Harnessing Adversarial Examples.
+    """
 
     def perturb(self, victim: Victim, state: State, seed: Tensor) -> Tensor:
         gradient, _, _ = gradient_of(lambda x: self.objective(victim, x, state, seed), state["origin"])
@@ -27,12 +39,24 @@ class FGSM(LossAttack):
 
 @dataclasses.dataclass(frozen=True)
 class BIM(LossAttack):
-    """Small steps from the image itself (Kurakin, Goodfellow and Bengio, 2017). It returns the last iterate.
+    """The basic iterative method: small gradient steps from the image, each projected back into the budget.
 
-    Attributes:
-        step_size: A fraction of the pixel range. By default the steps add up to 2.5 budgets, and 10 for L1.
+    It returns the last iterate. In L1, a step moves the 2% of the pixels with the largest gradient.
+
+    Args:
+        epsilon: The budget, measured on images scaled to [0, 1]. In L∞, 8 / 255 is eight levels of an 8-bit picture.
+        steps: The number of gradient steps.
+        step_size: A step's length, in the unit of `epsilon`. By default the steps add up to 2.5 budgets, or 10 in L1.
+        norm: The norm of the budget: `math.inf`, 2 or 1.
+        loss: What the steps raise: cross-entropy (`"ce"`), the logit `"margin"`, or the scale-free `"dlr"`.
         early_stop: Whether to stop each image as soon as it fools the model.
-        confidence: The lead in logits that `early_stop` waits for.
+        confidence: The logit margin that `early_stop` waits for.
+
+    Example:
+        attacked = kad.attacks.BIM(8 / 255, steps=10)(model, images, labels)
+
+    Reference:
+        Kurakin, Goodfellow and Bengio, 2017. Adversarial Examples in the Physical World.
     """
 
     steps: int = 10
@@ -77,7 +101,26 @@ class BIM(LossAttack):
 
 @dataclasses.dataclass(frozen=True)
 class PGD(BIM):
-    """`BIM` from a random point within the budget (Madry et al., 2018)."""
+    """Projected gradient descent: small gradient steps from a random point within the budget.
+
+    It is the usual first choice. It returns the last iterate.
+
+    Args:
+        epsilon: The budget, measured on images scaled to [0, 1]. In L∞, 8 / 255 is eight levels of an 8-bit picture.
+        steps: The number of gradient steps.
+        step_size: A step's length, in the unit of `epsilon`. By default the steps add up to 2.5 budgets, or 10 in L1.
+        norm: The norm of the budget: `math.inf`, 2 or 1.
+        loss: What the steps raise: cross-entropy (`"ce"`), the logit `"margin"`, or the scale-free `"dlr"`.
+        early_stop: Whether to stop each image as soon as it fools the model.
+        confidence: The logit margin that `early_stop` waits for.
+        random_start: Whether to start from a random point. Without that, it is `BIM`.
+
+    Example:
+        attacked = kad.attacks.PGD(8 / 255, steps=20)(model, images, labels)
+
+    Reference:
+        Madry et al., 2018. Towards Deep Learning Models Resistant to Adversarial Attacks.
+    """
 
     steps: int = 20
     _: dataclasses.KW_ONLY
@@ -91,7 +134,24 @@ class PGD(BIM):
 
 @dataclasses.dataclass(frozen=True)
 class MIM(BIM):
-    """`BIM` with momentum, which transfers better between models (Dong et al., 2018)."""
+    """The momentum iterative method: `BIM` with momentum, whose results transfer better to other models.
+
+    Args:
+        epsilon: The budget, measured on images scaled to [0, 1]. In L∞, 8 / 255 is eight levels of an 8-bit picture.
+        steps: The number of gradient steps.
+        step_size: A step's length, in the unit of `epsilon`. By default the steps add up to 2.5 budgets, or 10 in L1.
+        norm: The norm of the budget: `math.inf`, 2 or 1.
+        loss: What the steps raise: cross-entropy (`"ce"`), the logit `"margin"`, or the scale-free `"dlr"`.
+        early_stop: Whether to stop each image as soon as it fools the model.
+        confidence: The logit margin that `early_stop` waits for.
+        decay: The share of the momentum that is kept from one step to the next.
+
+    Example:
+        attacked = kad.attacks.MIM(8 / 255, steps=10)(model, images, labels)
+
+    Reference:
+        Dong et al., 2018. Boosting Adversarial Attacks with Momentum.
+    """
 
     _: dataclasses.KW_ONLY
     decay: float = 1.0

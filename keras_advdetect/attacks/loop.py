@@ -32,7 +32,7 @@ def _step_unfinished(step: Callable[[State, Tensor], State], state: State, index
         return {key: select(state["done"], state[key], value) for key, value in step(state, index).items()}
     order = tf.argsort(tf.cast(state["done"], tf.int32), stable=True)
     count = tf.reduce_sum(tf.cast(~state["done"], tf.int32))
-    # The CPU kernels are generated anew for each batch size, so keep to a few: 1, 2, 3, 4, 6, 8, 12, 16, ...
+    # oneDNN generates its kernels anew for each batch size, so keep to a few: 1, 2, 3, 4, 6, 8, 12, 16, ...
     sizes = tf.constant(sorted({base << power for base in (1, 3) for power in range(24)}))
     rows = order[: tf.reduce_min(tf.where(sizes >= count, sizes, sizes[-1]))]
     changes = step({key: tf.gather(value, rows) for key, value in state.items()}, index)

@@ -10,7 +10,8 @@ from keras_advdetect.backend.types import Tensor
 from keras_advdetect.data.input_spec import to_8_bits
 
 AXES = (1, 2, 3)
-L1_STEP_SHARE = 0.02  # of the pixels move in one L1 step
+L1_STEP_SHARE = 0.02  # the share of the pixels that one L1 step moves
+BISECTIONS = 14  # they find the L1 projection's cut to a sixtieth of an 8-bit level
 
 
 def size(change: Tensor, norm: float) -> Tensor:
@@ -63,14 +64,14 @@ def clip(images: Tensor) -> Tensor:
 
 def _shrink(change: Tensor, origin: Tensor, epsilon: Tensor) -> Tensor:
     """The nearest change within both the L1 ball and the pixel range (Croce and Hein, 2021), by bisection."""
-    magnitude, room = tf.abs(change), tf.where(change > 0, 1 - origin, origin)
+    magnitude, headroom = tf.abs(change), tf.where(change > 0, 1 - origin, origin)
 
     def kept(cut: Tensor) -> Tensor:
-        return tf.minimum(tf.nn.relu(magnitude - per_image(cut)), room)
+        return tf.minimum(tf.nn.relu(magnitude - per_image(cut)), headroom)
 
     low = tf.zeros_like(epsilon)
     high = tf.where(tf.reduce_sum(kept(low), AXES) > epsilon, size(change, math.inf), low)
-    for _ in range(14):
+    for _ in range(BISECTIONS):
         middle = (low + high) / 2
         over = tf.reduce_sum(kept(middle), AXES) > epsilon
         low, high = tf.where(over, middle, low), tf.where(over, high, middle)

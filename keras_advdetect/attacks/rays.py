@@ -34,13 +34,13 @@ class RayS(BudgetedAttack):
     that counts and is within the budget. Without one, the result is the best direction at the full budget.
 
     Args:
-        epsilon: The budget, as a fraction of the pixel range: one number, or one for each image.
+        epsilon: The largest change to a pixel, as a fraction of the pixel range.
         queries: The most queries for each image.
         resolution: The side of the grid of signs, as a fraction of the image's side. The paper uses 1. A coarser
             grid gives a smoother perturbation.
 
     Example:
-        >>> attacked = kad.attacks.RayS(8 / 255, queries=600)(guard, images, labels)
+        attacked = kad.attacks.RayS(8 / 255, queries=600)(guard, images, labels)
 
     Reference:
         Chen and Gu, 2020. RayS: A Ray Searching Method for Hard-label Adversarial Attack.

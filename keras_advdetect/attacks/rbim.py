@@ -13,12 +13,30 @@ from keras_advdetect.backend.types import Tensor
 
 @dataclasses.dataclass(frozen=True)
 class RBIM(BIM):
-    """`BIM` that also draws the image towards its reconstruction from the wrong class.
+    """Reconstructive BIM: fools the classifier while it keeps the reconstruction error low.
 
-    It needs a guard, or a model with `reconstruct`. Untargeted, it aims at each image's runner-up class.
+    It draws each image towards its reconstruction from the wrong class. If it is not targeted, it aims at each image's
+    second likeliest class.
 
-    Attributes:
-        weight: How much the squared reconstruction distance counts beside the classification loss.
+    Args:
+        epsilon: The budget, measured on images scaled to [0, 1]. In L∞, 8 / 255 is eight levels of an 8-bit picture.
+        steps: The number of gradient steps.
+        step_size: A step's length, in the unit of `epsilon`. By default the steps add up to 2.5 budgets, or 10 in L1.
+        norm: The norm of the budget: `math.inf`, 2 or 1.
+        loss: What the steps raise: cross-entropy (`"ce"`), the logit `"margin"`, or the scale-free `"dlr"`.
+        early_stop: Whether to stop each image as soon as it fools the model.
+        confidence: The logit margin that `early_stop` waits for.
+        weight: The weight of the squared reconstruction distance, beside the classification loss.
+
+    Raises:
+        ValueError: When it is called on anything but a guard, or a model that has `reconstruct(images, classes)`.
+
+    Example:
+        attacked = kad.attacks.RBIM(0.3, steps=100)(guard, images, labels)
+
+    Reference:
+        Frosst, Sabour and Hinton, 2018. DARCCC: Detecting Adversaries by Reconstruction from Class Conditional
+            Capsules.
     """
 
     steps: int = 100

@@ -18,15 +18,24 @@ HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
 
 @dataclasses.dataclass(frozen=True)
 class Square(BudgetedAttack):
-    """Random search: repaint one square of the change, and keep it if the margin grows.
+    """The Square attack: a black-box random search that needs the model's scores, and no gradient.
 
-    All images get the same random squares, so a result does not depend on its batch.
+    Each query repaints one square of the perturbation, which is kept if the logit margin grows. All images get the same
+    random squares, so a result does not depend on its batch.
 
-    Attributes:
+    Args:
+        epsilon: The budget, measured on images scaled to [0, 1]. In L∞, 8 / 255 is eight levels of an 8-bit picture.
         queries: The most passes of the model for each image.
-        area: The first square's share of the image.
+        norm: The norm of the budget: `math.inf`, 2 or 1.
+        area: The first square's share of the image. Later squares are smaller.
         early_stop: Whether to stop each image as soon as it fools the model.
-        confidence: The lead in logits that `early_stop` waits for.
+        confidence: The logit margin that `early_stop` waits for.
+
+    Example:
+        attacked = kad.attacks.Square(8 / 255, queries=1000)(model, images, labels)
+
+    Reference:
+        Andriushchenko et al., 2020. Square Attack: A Query-efficient Black-box Adversarial Attack via Random Search.
     """
 
     queries: int = 1000
@@ -62,17 +71,17 @@ class Square(BudgetedAttack):
         return self.submitted(norms.clip(state["origin"] + iterate(step, state, self.queries)["change"]), state)
 
     def _repaint(self, state: State, index: Tensor, seed: Tensor) -> Tensor:
-        """Vertical stripes at first, and then a square at plus or minus the budget in each channel."""
+        """The L∞ proposal: vertical stripes at first, then one square at plus or minus the budget in each channel."""
         _, _, width, channels = state["origin"].shape
         change, epsilon = state["change"], per_image(state["epsilon"])
         signs = _signs((width, channels), seed)
         inside = self._offsets(state, index, seed) < 1
         paint = signs[0] * epsilon
-        same = tf.reduce_all(~inside | (change == paint), norms.AXES, keepdims=True)  # a query that would tell nothing
+        same = tf.reduce_all(~inside | (change == paint), norms.AXES, keepdims=True)  # repeating it would waste a query
         return tf.where(index == 0, signs * epsilon, tf.where(inside, tf.where(same, -paint, paint), change))
 
     def _move_mass(self, state: State, index: Tensor, seed: Tensor) -> Tensor:
-        """A grid of peaks at first, and then one square's part of the budget moved into a peak in another."""
+        """The L2 and L1 proposal: a grid of peaks at first, then one square's budget moved into a peak in another."""
         _, height, width, channels = state["origin"].shape
         change, epsilon = state["change"], state["epsilon"]
         source, target = (self._offsets(state, index, seed + [shift, 0]) for shift in (1, 2))

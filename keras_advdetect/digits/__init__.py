@@ -10,13 +10,22 @@ PATH = Path(__file__).with_name("digits.npz")
 
 
 def load() -> tuple[np.ndarray, np.ndarray]:
-    """Images of shape `(28, 28, 1)` in [0, 1], and their labels."""
+    """Return 6,000 float32 images of shape `(28, 28, 1)` in [0, 1], and their labels from 0 to 9."""
     with np.load(PATH) as arrays:
         return arrays["images"] / np.float32(255), arrays["labels"].astype(np.int64)
 
 
 def train_classifier(images: np.ndarray, labels: np.ndarray, epochs: int = 6) -> keras.Model:
-    """A small convolutional network, trained in seconds."""
+    """Train a small convolutional network on digits, in seconds. It sets Keras's global seed, so the result repeats.
+
+    Args:
+        images: Images in [0, 1], as `load` returns them.
+        labels: Their classes, from 0 to 9.
+        epochs: The number of passes over them.
+
+    Returns:
+        A Keras model that ends in a softmax.
+    """
     keras.utils.set_random_seed(0)
     model = keras.Sequential(
         [

@@ -11,19 +11,56 @@ from keras_advdetect.backend.types import Tensor
 from keras_advdetect.models.capsules import GroupSum, KeepClass, LengthLogit, Routing
 from keras_advdetect.models.fourier import FourierConv2D
 
+# As in Sabour, Frosst and Hinton (2017), like the layer sizes and the margin loss below.
 POSE_SIZE = 16
 RECONSTRUCTION_WEIGHT = 0.0005
 
 
 def capsnet(input_shape: tuple[int, ...], num_classes: int) -> "ReconstructingClassifier":
-    """Build a capsule network. Its class scores are the lengths of its class capsules."""
+    """Build a capsule network with a decoder, the main model of the DARCCC paper.
+
+    Args:
+        input_shape: The shape of one image, `(height, width, channels)`, with pixels in [0, 1].
+        num_classes: The number of classes.
+
+    Returns:
+        An untrained Keras model whose class scores, each in [0, 1], are the lengths of its class capsules. Its
+        `reconstruct(images, classes)` redraws each image from one class's capsule, and a guard uses that decoder.
+
+    Example:
+        model = kad.models.capsnet((28, 28, 1), 10)
+        model.compile(optimizer="adam")  # the model brings its own loss
+        model.fit(images, labels)
+
+    Reference:
+        Frosst, Sabour and Hinton, 2018. DARCCC: Detecting Adversaries by Reconstruction from Class Conditional
+            Capsules.
+        Sabour, Frosst and Hinton, 2017. Dynamic Routing Between Capsules.
+    """
     return ReconstructingClassifier(input_shape, num_classes, capsules=True, masked=True, name="capsnet")
 
 
 def cnn_r(input_shape: tuple[int, ...], num_classes: int, masked: bool = True) -> "ReconstructingClassifier":
-    """Build a CNN that gives logits, with as many parameters as `capsnet` and the same decoder.
+    """Build the DARCCC paper's CNN with a decoder, which has as many parameters as `capsnet`.
 
-    When `masked`, the decoder reads the features of one class alone.
+    Args:
+        input_shape: The shape of one image, `(height, width, channels)`, with pixels in [0, 1].
+        num_classes: The number of classes.
+        masked: Whether the decoder reads the features of one class alone (the paper's "Masked CNN+R"), or all of
+            them ("CNN+R").
+
+    Returns:
+        An untrained Keras model that gives logits. Its `reconstruct(images, classes)` redraws each image, and a guard
+        uses that decoder.
+
+    Example:
+        model = kad.models.cnn_r((28, 28, 1), 10, masked=True)
+        model.compile(optimizer="adam")  # the model brings its own loss
+        model.fit(images, labels)
+
+    Reference:
+        Frosst, Sabour and Hinton, 2018. DARCCC: Detecting Adversaries by Reconstruction from Class Conditional
+            Capsules.
     """
     name = "masked_cnn_r" if masked else "cnn_r"
     return ReconstructingClassifier(input_shape, num_classes, capsules=False, masked=masked, name=name)

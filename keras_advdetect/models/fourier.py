@@ -34,11 +34,11 @@ def _convolve(images: Tensor, kernel: Tensor) -> Tensor:
     rows, columns = height // 2, width // 2
     kernel = tf.pad(kernel, [[0, size % 2], [0, size % 2], [0, 0], [0, 0]])
     kernel = tf.nn.space_to_depth(tf.reshape(kernel, (1, 2 * half, 2 * half, -1)), 2)
-    spec = tf.transpose(tf.nn.space_to_depth(images, 2), (1, 2, 0, 3))
+    blocks = tf.transpose(tf.nn.space_to_depth(images, 2), (1, 2, 0, 3))
 
     from_pixels, from_kernel, to_pixels = (tf.constant(m, images.dtype) for m in _transforms(rows, columns, half))
     terms = from_pixels.shape[0]
-    spectrum = tf.reshape(from_pixels @ tf.reshape(spec, (rows * columns, -1)), (terms, -1, depth))
+    spectrum = tf.reshape(from_pixels @ tf.reshape(blocks, (rows * columns, -1)), (terms, -1, depth))
     response = tf.reshape(from_kernel @ tf.reshape(kernel, (half * half, -1)), (terms, depth, filters))
     result = to_pixels @ tf.reshape(spectrum @ response, (terms, -1))
     return tf.transpose(tf.reshape(result, (rows - half + 1, columns - half + 1, -1, filters)), (2, 0, 1, 3))

@@ -19,9 +19,24 @@ class ResNet(keras.Model):
 
 
 def resnet18(input_shape: tuple[int, ...], num_classes: int, *, width: int = 64) -> keras.Model:
-    """Build a ResNet-18 that gives logits. Its stages end in the layers `res1` to `res4`.
+    """Build the ResNet-18 of the Observer paper, which has a 7x7 stem and no max-pool.
 
-    `width` is the number of filters in the stem and the first stage. Each later stage doubles it.
+    Args:
+        input_shape: The shape of one image, `(height, width, channels)`.
+        num_classes: The number of classes.
+        width: The number of filters in the stem and the first stage. Each later stage doubles it.
+
+    Returns:
+        An untrained Keras model that gives logits. Its stages end in the layers `res1` to `res4`.
+
+    Example:
+        model = kad.models.resnet18((32, 32, 3), 10)
+        model.compile(optimizer="adam")  # the model brings its own loss
+        model.fit(images, labels)
+
+    Reference:
+        Sivamani, Sahay and El Gamal, 2020. Non-Intrusive Detection of Adversarial Deep Learning Attacks via Observer
+            Networks.
     """
     images = keras.Input(input_shape, name="images")
     x = layers.ReLU(name="stem")(_convolve(images, width, size=7, stride=2))
