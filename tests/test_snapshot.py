@@ -109,12 +109,13 @@ def test_a_mask_or_the_models_own_straight_through_step_keeps_its_gradient(model
     np.testing.assert_allclose(*(tape.gradient(score, images) for score in scores), atol=1e-4)
 
 
-def test_without_a_gradient_only_gradient_attacks_are_refused(batch):
+def test_without_a_gradient_only_gradient_attacks_are_refused(batch, tmp_path):
     counts = layers.Lambda(lambda x: tf.math.count_nonzero(x > 0.5, (2, 3), dtype=tf.float32))
     blocked = stack(counts, layers.Dense(10))
     for attack in (kad.attacks.FGSM(0.2), kad.attacks.DeepFool()):
         with pytest.raises(ValueError, match="no gradient"):
             attack(blocked, batch[0])
+    assert "NoGradient" in [type(layer).__name__ for layer in reloaded(kad.Classifier(blocked), tmp_path).layers]
     assert accuracy(blocked, kad.attacks.Square(0.6, 30)(blocked, batch[0]), np.argmax(blocked(batch[0]), 1)) < 0.7
 
 

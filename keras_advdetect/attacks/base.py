@@ -210,7 +210,7 @@ class Attack(abc.ABC):
     def _trace(
         self, target: Target, spec: InputSpec, strategy: tf.distribute.Strategy, xla: bool
     ) -> Callable[..., Any]:
-        victim = Victim(target, spec.from_unit, spec.to_unit, target.classifier.has_gradient)
+        victim = Victim(target, spec.from_unit, spec.to_unit)
 
         def attack_batch(state: State, counts: State, seed: Tensor) -> Tensor:
             state = state | {name: norms.clip(spec.to_unit(state[name])) for name in ("origin", *self.IMAGES)}

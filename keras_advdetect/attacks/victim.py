@@ -65,7 +65,6 @@ class Victim:
     target: Target
     from_unit: Callable[[Tensor], Tensor]
     to_unit: Callable[[Tensor], Tensor]
-    has_gradient: bool = True
 
     def logits(self, images: Tensor) -> Tensor:
         return self._run(self.target.classifier.network.output["logits"], images)
@@ -93,7 +92,9 @@ class Victim:
     def _run(self, outputs: Any, images: Tensor, model: keras.Model | None = None) -> Any:
         inputs = (self.target.classifier.network if model is None else model).input
         results = self.target.freeze(inputs, outputs)(self.from_unit(images))
-        return results if self.has_gradient else tf.nest.map_structure(lambda x: _no_gradient(x, images), results)
+        if self.target.classifier.has_gradient:
+            return results
+        return tf.nest.map_structure(lambda result: _no_gradient(result, images), results)
 
 
 @internals.custom_gradient

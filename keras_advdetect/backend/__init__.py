@@ -18,7 +18,7 @@ def _keras_backend() -> str:
 
 if (_name := _keras_backend()) != "tensorflow":
     raise ImportError(
-        f"keras-advdetect needs Keras's TensorFlow backend, and Keras is set to {_name!r}. Set "
-        "KERAS_BACKEND=tensorflow before Keras is imported. A .keras file saved under another backend loads as it is.",
+        f"This package needs Keras's TensorFlow backend, and Keras is set to {_name!r}. Set KERAS_BACKEND=tensorflow "
+        "before Keras is imported. A .keras file that was saved under another backend loads as it is.",
         name="keras_advdetect",
     )

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_advdetect.backend import graph
 from keras_advdetect.backend.batching import batched
 from keras_advdetect.backend.cache import cached
 from keras_advdetect.classifier import gradients, probing
@@ -94,8 +95,7 @@ class Classifier:
     @property
     def has_gradient(self) -> bool:
         """Whether gradient attacks can work. It is false if some step blocks the gradient and could not be bridged."""
-        images, logits = self.network.input, self.network.output["logits"]
-        return not cached(self.network, "blocked", lambda: gradients.is_blocked(images, logits))
+        return not any(isinstance(layer, gradients.NoGradient) for layer in graph.sublayers(self.network))
 
     def predict(self, images: np.ndarray) -> np.ndarray:
         """The `(N, num_classes)` logits of any number of images, which are given as the model takes them."""

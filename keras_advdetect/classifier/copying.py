@@ -29,7 +29,7 @@ class Copier:
     """A `graph.replay` step that calls a copy of each layer, and opens the models and blocks that it meets."""
 
     def __init__(self, method: Method) -> None:
-        self.method, self._repair = method, GradientRepair(method.last_resort)
+        self.method, self.repair = method, GradientRepair(method.last_resort)
         self.named: dict[str, list[KerasTensor]] = collections.defaultdict(list)
         self.weight_pairs: list[tuple[keras.Variable, keras.Variable]] = []  # (original, copy)
         self.baked = False  # whether some weight became a constant, and so is not among the pairs
@@ -55,7 +55,7 @@ class Copier:
             path, self._path = self._path, self._path[:-1]
         if result is None:
             result = self._call_copy(operation, args, kwargs)
-            result = self._repair(result) if _symbolic(result) else result
+            result = self.repair(result) if _symbolic(result) else result
         if reusable:
             self._results[key] = result, (operation, args)
         if _symbolic(result):

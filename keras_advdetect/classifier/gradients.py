@@ -71,6 +71,11 @@ class ThroughRounding(keras.Layer):
         return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})
 
 
+@keras.saving.register_keras_serializable("keras_advdetect")
+class NoGradient(layers.Identity):
+    """Marks the logits of a model that has no gradient, so that attacks on it, or on its guard, can say so."""
+
+
 class GradientRepair:
     """Is shown each step of a graph as it is built, and gives a gradient to those that lack one."""
 
@@ -78,6 +83,7 @@ class GradientRepair:
         self.last_resort = last_resort  # whether the model is known to have no gradient otherwise
         # For each tensor of integers or booleans: itself, so that its id stays its own, and the floats it came from.
         self._sources: dict[int, tuple[KerasTensor, KerasTensor]] = {}
+        self._cleared: list[graph.Node] = []  # the suspects that turned out to have a gradient
 
     def __call__(self, result: KerasTensor) -> KerasTensor:
         """`result`, or the same values with a gradient."""
@@ -87,14 +93,15 @@ class GradientRepair:
         (source,) = node.input_tensors
         if id(source) in self._sources:
             source = self._sources[id(source)][1]
-        elif not is_suspect(node.operation):
+        elif not _is_suspect(node.operation):
             return result
         run, name = frozen.live(source, result), f"{node.operation.name}_gradient"
         try:
             if not run(_samples(source, RANGES[0], 1)).dtype.is_floating:  # a Lambda's symbolic type may be wrong
                 self._sources[id(result)] = result, source
                 return result
-            if has_gradient(run, source):
+            if _has_gradient(run, source):
+                self._cleared.append(node)
                 return result
             correlation, slope = max(_line_of(run, source, bounds, self.last_resort) for bounds in RANGES)
         except Exception:  # a step may refuse made-up inputs. If it does block the gradient, attacks will say so
@@ -103,12 +110,26 @@ class GradientRepair:
             return StraightThrough(slope, name=name, dtype="float32")(source, result)
         if isinstance(node.operation, keras.Layer) and source is node.input_tensors[0] and _is_plain_call(node):
             wrapper = ThroughRounding(node.operation, name=name, dtype="float32")
-            if has_gradient(wrapper, source):
+            if _has_gradient(wrapper, source):
                 return wrapper(source)
         return result
 
+    def is_blocked(self, images: KerasTensor, output: KerasTensor) -> bool:
+        """Whether `output` depends on `images`, and yet has no gradient for them."""
+        if not any(map(self._may_block, graph.nodes([images], [output]))):
+            return False  # which spares most models a backward pass
+        run = frozen.live(images, output)
+        if _has_gradient(run, images):
+            return False
+        with keras.StatelessScope():
+            return any(np.ptp(run(_samples(images, bounds, 2)), axis=0).any() for bounds in RANGES)
 
-def is_suspect(operation: Any) -> bool:
+    def _may_block(self, node: graph.Node) -> bool:
+        arithmetic = type(node.operation).__name__ in ("Add", "Subtract", "Multiply", "Concatenate")
+        return _is_suspect(node.operation) and not arithmetic and node not in self._cleared
+
+
+def _is_suspect(operation: Any) -> bool:
     """Whether a step might block the gradient. Nearly all of Keras's own layers are known not to."""
     activation = getattr(operation, "activation", None)
     return (
@@ -118,18 +139,7 @@ def is_suspect(operation: Any) -> bool:
     )
 
 
-def is_blocked(images: KerasTensor, output: KerasTensor) -> bool:
-    """Whether `output` depends on `images`, and yet has no gradient for them."""
-    if not any(is_suspect(node.operation) for node in graph.nodes([images], [output])):
-        return False
-    run = frozen.live(images, output)
-    if has_gradient(run, images):
-        return False
-    with keras.StatelessScope():
-        return any(np.ptp(run(_samples(images, bounds, 2)), axis=0).any() for bounds in RANGES)
-
-
-def has_gradient(run: Callable[[Tensor], Tensor], source: KerasTensor) -> bool:
+def _has_gradient(run: Callable[[Tensor], Tensor], source: KerasTensor) -> bool:
     """Whether `run` has a gradient other than zero, on some input that is shaped like `source`."""
     for bounds in RANGES:
         x = _samples(source, bounds, 2)

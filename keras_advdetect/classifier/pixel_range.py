@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_advdetect.backend import cache, graph
@@ -37,10 +38,11 @@ def settle(classifier: Classifier, images: np.ndarray, owner: Any) -> InputSpec:
 
 
 def _from_the_model(classifier: Classifier, shape: tuple[int, ...]) -> Bounds | None:
-    """The usual range that the steps before the first weights map to [0, 1] or [-1, 1], if they rescale at all."""
+    """The usual range that the steps before any weights or normalisation map to [0, 1] or [-1, 1], if any."""
     images = front = classifier.network.input
     for cut in graph.cuts(images, classifier.network.output["logits"]):
-        if any(getattr(node.operation, "weights", ()) for node in graph.nodes([front], [cut])):
+        steps = [node.operation for node in graph.nodes([front], [cut])]
+        if any(getattr(step, "weights", ()) or isinstance(step, keras.layers.Normalization) for step in steps):
             break
         front = cut
     for bounds in USUAL:

@@ -55,12 +55,14 @@ def take_snapshot(model: Any) -> tuple[Snapshot, Copier]:
     shape, dtype = probing.input_of(model)
     probes = probing.make_probes(shape, dtype)
     copy = _faithful_copy(model, shape, probes)
-    if gradients.is_blocked(copy.images, copy.output):
+    if blocked := copy.is_blocked():
         copy = _Copy.of(model, shape, copy.copier.method._replace(last_resort=True))
+        blocked = copy.is_blocked()
     copier, images, output = copy
     code, decoder = decoder_of(model, copier, images)
     logits, activation = outputs.logits_of(images, output, probes.astype(np.float32))
-    network = _network(images, logits, taps.find(images, logits), code)
+    tensors = taps.find(images, logits)
+    network = _network(images, gradients.NoGradient(dtype="float32")(logits) if blocked else logits, tensors, code)
     bounds = as_bounds((0, 255)) if dtype == "uint8" else None
     return Snapshot(network, decoder, dtype, bounds, copier.named, activation), copier
 
@@ -77,6 +79,9 @@ class _Copy(NamedTuple):
         copier, images = Copier(method), keras.Input(shape, dtype="float32", name="network_images")
         start = copier(ToIntegers(method.cast, dtype="float32"), images) if method.cast else images
         return cls(copier, images, probing.predict_with(copier, model, start))
+
+    def is_blocked(self) -> bool:
+        return self.copier.repair.is_blocked(self.images, self.output)
 
     def scores(self, probes: np.ndarray) -> np.ndarray:
         return probing.run(self.images, self.output, probes)

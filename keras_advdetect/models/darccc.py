@@ -87,7 +87,7 @@ class ReconstructingClassifier(keras.Model):
     def reconstruct(self, images: Tensor, classes: Tensor) -> Tensor:
         """Redraw each image from the features of the given class."""
         poses, _ = self.encoder(images)
-        return self.decoder([poses, classes])
+        return self.decoder([poses, classes if isinstance(classes, KerasTensor) else ops.cast(classes, "int32")])
 
     def train_step(self, data: Any) -> dict[str, Tensor]:
         # The stock step would run the encoder twice: once for the scores, and once for the decoder.
