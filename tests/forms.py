@@ -65,7 +65,7 @@ def to_bytes(images):
 def quantised_ensemble(model):
     """An average of the model and its int8 copy, behind a cast to uint8."""
     small = body(model)
-    small.quantize("int8")
+    small.layers[-1].quantize("int8")
     members = model, stack(small, layers.Softmax())
     average = functional(lambda x: layers.Average()([member(x) for member in members]))
     return stack(layers.Lambda(to_bytes), layers.Rescaling(1 / 255), average)

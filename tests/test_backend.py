@@ -6,9 +6,11 @@
 import gc
 import importlib
 import os
+import re
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -19,6 +21,7 @@ from keras import layers
 import keras_advdetect as kad
 from keras_advdetect.backend import frozen, graph, internals
 
+PACKAGE = Path(kad.__file__).parent
 IMAGES = np.random.default_rng(0).random((3, 6, 6, 2), np.float32)
 
 
@@ -87,6 +90,14 @@ def test_onednn_is_asked_for_and_may_be_missing(monkeypatch):
     assert internals.uses_onednn() == module.IsMklEnabled()
     monkeypatch.setitem(sys.modules, module.__name__, None)
     assert not internals.uses_onednn()
+
+
+def test_private_modules_are_named_in_the_backend_alone_and_never_imported_with_the_package():
+    for path in PACKAGE.rglob("*.py"):
+        private = r"keras\.src|tensorflow\.(python|core|compiler)|tf\.__internal__"
+        imported = rf"^(from|import) ({private})"
+        found = re.search(imported if path.parent.name == "backend" else private, path.read_text("utf-8"), re.MULTILINE)
+        assert not found, path
 
 
 def test_another_keras_backend_is_named_on_import():

@@ -42,6 +42,11 @@ def jpeg(images):
 
 
 @registered
+def bright_pixels_in_each_row(images):
+    return tf.math.count_nonzero(images > 0.5, (2, 3), dtype=tf.float32)
+
+
+@registered
 class RoundsAndClassifies(keras.Layer):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
@@ -110,8 +115,7 @@ def test_a_mask_or_the_models_own_straight_through_step_keeps_its_gradient(model
 
 
 def test_without_a_gradient_only_gradient_attacks_are_refused(batch, tmp_path):
-    counts = layers.Lambda(lambda x: tf.math.count_nonzero(x > 0.5, (2, 3), dtype=tf.float32))
-    blocked = stack(counts, layers.Dense(10))
+    blocked = stack(layers.Lambda(bright_pixels_in_each_row), layers.Dense(10))
     for attack in (kad.attacks.FGSM(0.2), kad.attacks.DeepFool()):
         with pytest.raises(ValueError, match="no gradient"):
             attack(blocked, batch[0])
@@ -243,7 +247,7 @@ def test_a_sigmoid_on_each_class_is_recognised(model, batch, build):
 @pytest.mark.parametrize("mode", ["int8", "int4"])
 def test_a_quantised_model_stays_quantised_and_saves(model, batch, mode, tmp_path):
     small = body(model)
-    small.quantize(mode)
+    small.layers[-1].quantize(mode)
     classifier = kad.Classifier(small)
     np.testing.assert_allclose(reloaded(classifier, tmp_path)(batch[0])["logits"], small(batch[0]), atol=1e-4)
     assert accuracy(small, kad.attacks.FGSM(0.2)(classifier, *batch), batch[1]) < 0.3
