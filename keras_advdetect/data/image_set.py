@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from keras_advdetect.backend.batching import chunk_size
+from keras_advdetect.backend.batching import in_chunks
 from keras_advdetect.data import duplicates
 from keras_advdetect.data.input_spec import InputSpec
 from keras_advdetect.progress import Advance
@@ -44,8 +44,9 @@ class ImageSet:
 
     def parts(self, on_batch: Advance | None = None) -> Iterator["ImageSet"]:
         """A chunk at a time, for work that makes copies. `on_batch` is told the size of each finished chunk."""
-        size = chunk_size(self.spec.shape)
-        for start in range(0, len(self), size):
-            yield (part := self[start : start + size])
+        start = 0
+        for chunk in in_chunks(self.images):
+            yield (part := self[start : start + len(chunk)])
+            start += len(chunk)
             if on_batch:
                 on_batch(len(part))
