@@ -138,7 +138,7 @@ def _decode(stream: BinaryIO) -> np.ndarray:
 
 def _turned(pixels: np.ndarray, image: Image.Image) -> np.ndarray:
     """As `ImageOps.exif_transpose`, which would also write the EXIF block again, and fail on an odd one."""
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     return upright(pixels, int(orientation)).numpy() if orientation in range(2, 9) else pixels
 
 
@@ -165,23 +165,16 @@ def upright(picture: Any, orientation: Any) -> Any:
     return tf.raw_ops.ReverseV2(tensor=picture, axis=tf.where(flipped)[:, 0])
 
 
-def to_full_scale(picture: Any, white_level: int) -> Any:
-    """A 16-bit tensor with its colours stretched so that `white_level` becomes 65,535. Its opacity is kept."""
-    gains = [MAX_LEVEL / white_level] * 3 + [1.0]
-    stretched = tf.cast(picture, tf.float32) * tf.constant(gains)[: tf.shape(picture)[2]]
-    return tf.saturate_cast(tf.round(stretched), tf.uint16)
-
-
 def _opaque(picture: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     """Grey or RGB, with white at the top of its type."""
     white_level = preprocessing.white_level or MAX_LEVEL
-    if picture.dtype == np.uint16 and white_level < MAX_LEVEL:
-        if (brightest := picture[..., :3].max()) > white_level:
-            raise ValueError(f"the picture has values up to {brightest}, above the `white_level` of {white_level}")
-        picture = to_full_scale(picture, white_level).numpy()
-    if picture.shape[2] < 4 or picture[..., 3].min() == np.iinfo(picture.dtype).max:
+    stretched = picture.dtype == np.uint16 and white_level < MAX_LEVEL
+    if stretched and (brightest := picture[..., :3].max()) > white_level:
+        raise ValueError(f"the picture has values up to {brightest}, above the `white_level` of {white_level}")
+    transparent = picture.shape[2] == 4 and bool(picture[..., 3].min() < np.iinfo(picture.dtype).max)
+    if not (stretched or transparent):
         return picture[..., :3]
-    return _compiled_background(preprocessing, picture.dtype.name)(tf.constant(picture)).numpy()
+    return _compiled_opaque(preprocessing, picture.dtype.name, transparent)(tf.constant(picture)).numpy()
 
 
 def _keeps_pixels(preprocessing: Preprocessing) -> bool:
@@ -197,6 +190,6 @@ def _compiled(preprocessing: Preprocessing, shape: tuple[int, ...], dtype: str, 
 
 
 @functools.lru_cache(64)
-def _compiled_background(preprocessing: Preprocessing, dtype: str) -> Callable[..., Any]:
-    function = tf.function(lambda picture: preprocessing.on_background(picture), autograph=False)
-    return function.get_concrete_function(tf.TensorSpec((None, None, 4), dtype))
+def _compiled_opaque(preprocessing: Preprocessing, dtype: str, transparent: bool) -> Callable[..., Any]:
+    function = tf.function(lambda picture: preprocessing.opaque(picture, transparent), autograph=False)
+    return function.get_concrete_function(tf.TensorSpec((None, None, None), dtype))

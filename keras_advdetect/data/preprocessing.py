@@ -111,18 +111,25 @@ class Preprocessing:
         images, grid = self._locate(tf.convert_to_tensor(images), size)
         return self._frame(resample(images, grid, self.interpolation, self.antialias), images, size)
 
-    def on_background(self, picture: Tensor) -> Tensor:
-        """An RGBA picture `(H, W, 4)` of unsigned integers as RGB, with the background behind its transparent parts."""
-        white, dtype = picture.dtype.max, picture.dtype
-        opacity = tf.cast(picture[..., 3], tf.float32) / white
-        colour = tf.constant(self.background, tf.float32) * (white / 255)
+    def opaque(self, picture: Tensor, transparent: bool) -> Tensor:
+        """A picture `(H, W, C)` of unsigned integers on its background, and with white at the top of its type.
 
-        def blend(channel: Tensor) -> Tensor:
-            values = colour[channel] + opacity * (tf.cast(picture[..., channel], tf.float32) - colour[channel])
+        It is grey or RGB, or RGBA if it is `transparent`.
+        """
+        top, dtype = picture.dtype.max, picture.dtype
+        gain = top / self.white_level if self.white_level and dtype == tf.uint16 else 1
+        opacity = tf.cast(picture[..., 3], tf.float32) / top if transparent else None
+        colour = tf.constant(self.background, tf.float32) * (top / 255)
+
+        def finished(channel: Tensor) -> Tensor:
+            values = tf.cast(picture[..., channel], tf.float32) * gain
+            if transparent:
+                values = colour[channel] + opacity * (values - colour[channel])
             return tf.saturate_cast(tf.round(values), dtype)
 
         # One channel at a time, since a large picture takes four times the memory as floats.
-        return tf.transpose(tf.map_fn(blend, tf.range(3), parallel_iterations=1, fn_output_signature=dtype), (1, 2, 0))
+        channels = tf.range(tf.minimum(tf.shape(picture)[2], 3))
+        return tf.transpose(tf.map_fn(finished, channels, parallel_iterations=1, fn_output_signature=dtype), (1, 2, 0))
 
     def prepare(self, picture: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
         """A picture `(H, W, 1 or 3)` of unsigned integers at a model's `shape`, and whether it is a scaling attack."""

@@ -67,11 +67,11 @@ def decode(contents: Tensor, preprocessing: Preprocessing, finish: Finish) -> Te
         with_channels = functools.partial(tf.io.decode_image, contents, dtype=dtype, expand_animations=False)
         return tf.cond(transparent, lambda: with_channels(4), lambda: with_channels(3))
 
-    def finished(picture: Tensor) -> Tensor:
+    def finished(picture: Tensor, stretched: bool = False) -> Tensor:
         rgb = tf.cond(
             tf.reduce_min(picture[..., 3:]) < picture.dtype.max,  # the least of no values is the type's greatest
-            lambda: preprocessing.on_background(picture),
-            lambda: picture[..., :3],
+            lambda: preprocessing.opaque(picture, True),
+            lambda: preprocessing.opaque(picture, False) if stretched else picture[..., :3],
         )
         return finish(tf.ensure_shape(pictures.upright(rgb, orientation), (None, None, 3)))
 
@@ -85,10 +85,8 @@ def decode(contents: Tensor, preprocessing: Preprocessing, finish: Finish) -> Te
 
     def sixteen_bits() -> Tensor:
         picture, white_level = decoded(tf.uint16, found.transparent), preprocessing.white_level or MAX_LEVEL
-        if white_level < MAX_LEVEL:
-            with require(tf.reduce_max(picture[..., :3]) <= white_level):
-                picture = pictures.to_full_scale(picture, white_level)
-        return finished(picture)
+        with require(tf.reduce_max(picture[..., :3]) <= white_level):
+            return finished(tf.identity(picture), stretched=white_level < MAX_LEVEL)
 
     return tf.cond(png & (file.number(24, 1) == 16), sixteen_bits, eight_bits)
 
