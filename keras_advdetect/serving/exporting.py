@@ -79,10 +79,6 @@ def _rename_to_next_version(partial: Path, base: str) -> str:
                 raise
 
 
-def versions(directory: Path) -> list[int]:
-    return sorted(int(entry.name) for entry in directory.iterdir() if entry.name.isdecimal())
-
-
 def _write(guard: GuardedModel, path: Path, details: bool) -> None:
     archive, offered = keras.export.ExportArchive(), signatures(guard, details)
     for name, (function, spec) in offered.items():

@@ -25,7 +25,9 @@ class Export(NamedTuple):
         for path in [base, *sorted(numbered, key=lambda entry: int(entry.name), reverse=True)]:
             number = int(path.name) if path.name.isdecimal() else 1
             # A version that is still being copied lacks one of these files.
-            if version in (None, number) and all((path / name).is_file() for name in (CARD, "saved_model.pb")):
+            if version in (None, number) and all(
+                (path / name).is_file() for name in (CARD, "saved_model.pb", "variables/variables.index")
+            ):
                 fields = json.loads((path / CARD).read_text("utf-8"))
                 known = {field.name for field in dataclasses.fields(Card)}
                 return cls(path, number, Card.from_dict({name: fields[name] for name in known & set(fields)}))

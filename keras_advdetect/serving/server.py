@@ -1,178 +1,187 @@
-"""A small server that speaks TF Serving's gRPC API. Batching, version swaps and scaling are left to the real one."""
+"""Starts and stops a server: its ports, its workers and its health checks."""
 
-import json
-import math
+import asyncio
+import contextlib
+import functools
 import threading
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import grpc
-import numpy as np
-import tensorflow as tf
-from grpc_health.v1 import health, health_pb2_grpc
-from tensorflow_serving.apis import (
-    get_model_metadata_pb2,
-    get_model_status_pb2,
-    model_service_pb2_grpc,
-    predict_pb2,
-    prediction_log_pb2,
-    prediction_service_pb2_grpc,
-)
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from keras_advdetect.backend.batching import batch_size
 from keras_advdetect.files import PathLike
-from keras_advdetect.serving.exporting import CARD, WARMUP, versions
+from keras_advdetect.serving import grpc_api
+from keras_advdetect.serving.admission import Queue
+from keras_advdetect.serving.backends import Backend, Embedded, Upstream
+from keras_advdetect.serving.exports import Export
+from keras_advdetect.serving.history import History
+from keras_advdetect.serving.service import Service
 
-MAX_REQUEST_BYTES = 64 << 20
-RUNNING = 2  # requests computed at once: one can be unpacked while the other holds the cores
-Code = grpc.StatusCode
+WORKERS = 2  # one can decode files while the other holds the cores
+HEALTH_SECONDS = 1.0
+FLUSH_SECONDS = 1.0  # for the last answers to leave, when the server stops
+
+Result = TypeVar("Result")
 
 
 class Server:
-    """Serves the newest version under `model_dir` until `stop`, or the end of a `with` block.
+    """Serves an exported guard over TF Serving's APIs, in background threads, until `stop` or the end of a `with`.
+
+    Args:
+        model_dir: The folder of numbered versions that `export` writes, or one version. The newest whole one is
+            served. With `upstream`, only its cards are read, and it may be left out if there is no history.
+        port: The gRPC port. 0 takes a free one.
+        rest_port: The port for REST and `/metrics`. 0 takes a free one, and None opens none.
+        model_name: The name that requests must ask for.
+        host: The address to listen on. There is no TLS and no authentication.
+        queue: The most requests that may wait or be worked on. More get `UNAVAILABLE`, as do those past 256 MiB in all.
+        history: A `History`, or its store: `"memory"` or a `redis://` URL. Without one, each row is judged alone.
+        upstream: The `host:port` of a TF Serving that computes the answers, under the same model name.
 
     Attributes:
-        address: `host:port`. Ask for port 0 to get a free one.
+        address: The `host:port` for gRPC.
+        rest_address: The `host:port` for REST, or None.
+        version: The newest version in `model_dir` at the start, or None without that folder.
+
+    Raises:
+        FileNotFoundError: If `model_dir` holds no export.
+        OSError: If a port is taken, or the history's Redis cannot be reached.
+        ValueError: If an argument is invalid, or the export is too old for a history.
+
+    Example:
+        >>> with kad.serving.Server("models/guard", port=0, history="memory") as server:
+        ...     out = kad.serving.Client(server.address).predict(images)
     """
 
     def __init__(
         self,
-        model_dir: PathLike,
+        model_dir: PathLike | None = None,
         *,
         port: int = 8500,
+        rest_port: int | None = None,
         model_name: str = "guard",
         host: str = "127.0.0.1",
         queue: int = 64,
+        history: History | str | None = None,
+        upstream: str | None = None,
     ) -> None:
-        service = _Service(Path(model_dir), model_name, queue)
-        options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES + 4096), ("grpc.so_reuseport", 0)]
-        # Spare threads answer probes, and turn requests away, while the queue is full.
-        self._server = grpc.server(ThreadPoolExecutor(queue + 8), options=options)
-        self._health, self.version = health.HealthServicer(), service.version
-        prediction_service_pb2_grpc.add_PredictionServiceServicer_to_server(service, self._server)
-        model_service_pb2_grpc.add_ModelServiceServicer_to_server(service, self._server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        host = f"[{host}]" if ":" in host else host
+        for number in (port, rest_port or 0):
+            _check_port(number)
+        if upstream is not None:
+            _check_address(upstream)
+        if queue < 1:
+            raise ValueError(f"`queue` must be at least 1. Received: queue={queue}")
+        if model_dir is None and (upstream is None or isinstance(history, str)):
+            raise ValueError("Name the folder of the export. Only a server with an upstream and no history needs none.")
+        export = None if model_dir is None else Export.find(model_dir)
+        self.version = export.version if export else None
+        self.rest_address: str | None = None
+        self._host, self._grace = host, 0.0
+        self._cleanup = contextlib.AsyncExitStack()
         try:
-            self.address = f"{host}:{self._server.add_insecure_port(f'{host}:{port}')}"
-        except RuntimeError:
-            raise OSError(f"Cannot listen on {host}:{port}. Is the port in use?") from None
-        self._server.start()
+            if export and isinstance(history, str):
+                history = History(export.card, history)
+                self._cleanup.callback(history.close)
+            assert not isinstance(history, str)
+            workers = ThreadPoolExecutor(WORKERS, "keras-advdetect")
+            self._cleanup.callback(workers.shutdown, wait=False, cancel_futures=True)
+            if upstream is None:
+                assert export
+                backend: Backend = Embedded(export, model_name, workers)
+            else:
+                backend = _run(self._connect(upstream))
+            _run(self._start(Service(backend, model_name, model_dir, history, Queue(queue), workers), port, rest_port))
+        except BaseException:
+            self.stop(0)
+            raise
 
     def stop(self, grace: float = 25) -> None:
-        """Take no more requests, and give those under way `grace` seconds."""
-        self._health.enter_graceful_shutdown()
-        self._server.stop(grace).wait()
+        """Take no more requests, give those under way `grace` seconds to finish, and then drop them."""
+        self._grace = grace
+        _run(self._cleanup.aclose())
 
-    def __enter__(self) -> "Server":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    async def _connect(self, address: str) -> Upstream:
+        upstream = Upstream(address)
+        self._cleanup.push_async_callback(upstream.close)
+        return upstream
 
-class _Service(prediction_service_pb2_grpc.PredictionServiceServicer, model_service_pb2_grpc.ModelServiceServicer):
-    def __init__(self, base: Path, name: str, queue: int) -> None:
-        if (base / CARD).is_file():  # the path that `export` returned
-            path, self.version = base, int(base.name) if base.name.isdecimal() else 1
-        else:
-            self.version = max(versions(base), default=0) if base.is_dir() else 0
-            path = base / str(self.version)
-        if not (path / CARD).is_file():
-            raise FileNotFoundError(f"{base} holds no exported guard. Write one there with `export`.")
-        self.name, self.rows = name, batch_size(json.loads((path / CARD).read_text())["pixels"]["shape"])
-        self.model = tf.saved_model.load(str(path))
-        self.admitted, self.running = threading.Semaphore(queue), threading.Semaphore(RUNNING)
-        for record in tf.data.TFRecordDataset(str(path / WARMUP)).as_numpy_iterator():
-            request = prediction_log_pb2.PredictionLog.FromString(record).predict_log.request
-            function = self.model.signatures[request.model_spec.signature_name]
-            function(*map(tf.constant, map(tf.make_ndarray, request.inputs.values())))
-
-    def Predict(self, request: Any, context: grpc.ServicerContext) -> Any:
-        self._find(request.model_spec, context)
-        name = request.model_spec.signature_name or "serving_default"
-        if name not in self.model.signatures:
-            context.abort(Code.FAILED_PRECONDITION, f"No signature {name!r}. There are: {list(self.model.signatures)}")
-        if not self.admitted.acquire(blocking=False):
-            context.abort(Code.UNAVAILABLE, "The queue is full.")
+    async def _start(self, service: Service, port: int, rest_port: int | None) -> None:
+        self._health, self._grpc = health.aio.HealthServicer(), grpc.aio.server(options=grpc_api.OPTIONS)
+        self._grpc.add_generic_rpc_handlers(grpc_api.GrpcApi(service).handlers())
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        await self._check_health(service)
         try:
-            with self.running:
-                outputs = self._run(self.model.signatures[name], request) if context.is_active() else {}
-        except (ValueError, tf.errors.InvalidArgumentError) as error:
-            context.abort(Code.INVALID_ARGUMENT, _reason(error))
-        except TypeError:  # TensorFlow quotes a bad example in its error, and then cannot decode that as text
-            context.abort(Code.INVALID_ARGUMENT, "Could not parse the input.")
-        finally:
-            self.admitted.release()
-        spec = {"name": self.name, "version": {"value": self.version}, "signature_name": name}
-        return predict_pb2.PredictResponse(model_spec=spec, outputs=outputs)
+            self.address = self._at(self._grpc.add_insecure_port(self._at(port)))
+        except RuntimeError:
+            raise OSError(f"Cannot listen on {self._at(port)}. Is the port in use?") from None
+        await self._grpc.start()
+        self._cleanup.push_async_callback(self._grpc.stop, FLUSH_SECONDS)
+        if rest_port is not None:
+            await self._start_rest(service, rest_port)
+        self._cleanup.push_async_callback(self._drain, service)
+        self._cleanup.callback(asyncio.create_task(self._watch_health(service)).cancel)
 
-    def GetModelMetadata(self, request: Any, context: grpc.ServicerContext) -> Any:
-        self._find(request.model_spec, context)
-        if list(request.metadata_field) != ["signature_def"]:
-            context.abort(Code.INVALID_ARGUMENT, 'The one metadata field is "signature_def".')
-        described = get_model_metadata_pb2.SignatureDefMap()
-        for name, function in self.model.signatures.items():
-            entry = described.signature_def[name]
-            for infos, specs in ((entry.inputs, _inputs(function)), (entry.outputs, function.structured_outputs)):
-                for key, spec in specs.items():
-                    infos[key].dtype = spec.dtype.as_datatype_enum
-                    infos[key].tensor_shape.CopyFrom(spec.shape.as_proto())
-        spec = {"name": self.name, "version": {"value": self.version}}
-        response = get_model_metadata_pb2.GetModelMetadataResponse(model_spec=spec)
-        response.metadata["signature_def"].Pack(described)
-        return response
+    async def _start_rest(self, service: Service, port: int) -> None:
+        # aiohttp takes a quarter of a second to import, which no other job should pay.
+        from aiohttp import web  # noqa: PLC0415
 
-    def GetModelStatus(self, request: Any, context: grpc.ServicerContext) -> Any:
-        self._find(request.model_spec, context)
-        status = {"version": self.version, "state": "AVAILABLE", "status": {}}
-        return get_model_status_pb2.GetModelStatusResponse(model_version_status=[status])
+        from keras_advdetect.serving.rest_api import RestApi  # noqa: PLC0415
 
-    def _find(self, spec: Any, context: grpc.ServicerContext) -> None:
-        if not spec.name:
-            context.abort(Code.INVALID_ARGUMENT, "The request names no model.")
-        if (
-            spec.name != self.name
-            or spec.version_label
-            or (spec.HasField("version") and spec.version.value != self.version)
-        ):
-            context.abort(Code.NOT_FOUND, f"This server has the model {self.name!r}, in version {self.version} alone.")
+        application = RestApi(service).application()
+        runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=FLUSH_SECONDS)
+        await runner.setup()
+        self._cleanup.push_async_callback(runner.cleanup)
+        try:
+            await web.TCPSite(runner, self._host, port).start()
+        except OSError:
+            raise OSError(f"Cannot listen on {self._at(port)}. Is the port in use?") from None
+        self.rest_address = self._at(runner.addresses[0][1])
 
-    def _run(self, function: Any, request: Any) -> dict[str, Any]:
-        ((key, spec),) = _inputs(function).items()
-        if list(request.inputs) != [key]:
-            raise ValueError(f"Expected the one input {key!r}. Received: {list(request.inputs)}")
-        if unknown := set(request.output_filter) - set(function.structured_outputs):
-            raise ValueError(f"There is no output {sorted(unknown)}.")
-        tensor = request.inputs[key]
-        shape = [dimension.size for dimension in tensor.tensor_shape.dim]
-        if (
-            tensor.dtype != spec.dtype.as_datatype_enum
-            or min(shape, default=0) < 0
-            or not spec.shape.is_compatible_with(shape)
-        ):
-            raise ValueError(
-                f"Expected {key} of type {spec.dtype.name} and shape {spec.shape}. Received: shape {shape}"
-            )
-        if math.prod(shape) > MAX_REQUEST_BYTES // (
-            spec.dtype.size or 64
-        ):  # one value may stand for any number of them
-            raise ValueError(f"The tensor has more than {MAX_REQUEST_BYTES:,} bytes.")
-        rows = tf.make_ndarray(tensor)
-        parts = [
-            function(tf.constant(rows[start : start + self.rows], spec.dtype))
-            for start in range(0, max(len(rows), 1), self.rows)
-        ]
-        names = request.output_filter or parts[0]
-        return {name: tf.make_tensor_proto(np.concatenate([part[name] for part in parts])) for name in names}
+    async def _check_health(self, service: Service) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        await self._health.set("", statuses.SERVING if await service.is_healthy() else statuses.NOT_SERVING)
+
+    async def _watch_health(self, service: Service) -> None:
+        while True:
+            await asyncio.sleep(HEALTH_SECONDS)
+            await self._check_health(service)
+
+    async def _drain(self, service: Service) -> None:
+        """Wait for the requests that were accepted, and not for idle connections or stalled uploads."""
+        await self._health.enter_graceful_shutdown()
+        await service.queue.drain(self._grace)
+
+    def _at(self, port: int) -> str:
+        return f"[{self._host}]:{port}" if ":" in self._host else f"{self._host}:{port}"
 
 
-def _inputs(function: Any) -> dict[str, tf.TensorSpec]:
-    return function.structured_input_signature[1]
+def _check_port(port: int) -> None:
+    if not 0 <= port <= 65535:
+        raise ValueError(f"A port is a number from 0 to 65535. Received: {port}")
 
 
-def _reason(error: Exception) -> str:
-    """The cause, without the stack trace that TensorFlow puts before it and the node names after it."""
-    lines = [line for line in getattr(error, "message", str(error)).splitlines() if line.strip() and "[[" not in line]
-    return lines[-1][:500]
+def _check_address(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or address.startswith(("http://", "https://")):
+        raise ValueError(f"The upstream must be HOST:PORT, with TF Serving's gRPC port. Received: {address}")
+    _check_port(int(port))
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """The one event loop of all servers in this process: gRPC's poller does not work well with several."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="keras-advdetect-server", daemon=True).start()
+    return loop
+
+
+def _run(coroutine: Coroutine[Any, Any, Result]) -> Result:
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result()
