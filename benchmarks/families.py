@@ -1,6 +1,7 @@
 """Attack families from Foolbox and ART, made once and kept on disk."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ import tensorflow as tf
 from art.attacks import evasion
 from art.estimators.classification import TensorFlowV2Classifier
 
+from benchmarks import realistic
 from keras_advdetect.files import replacing
 
 Run = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -101,6 +103,17 @@ def families(peers: Peers, linf: float, l2: float) -> dict[str, Family]:
             art(evasion.HopSkipJump, max_iter=8, max_eval=200, init_eval=50, **quiet), False, True, 0.2
         ),
     }
+
+
+def realistic_families(
+    logits: Callable[[tf.Tensor], tf.Tensor], shape: tuple[int, ...], linf: float
+) -> tuple[dict[str, Family], dict[str, Family]]:
+    """The twelve realistic families, and the four that were held out of the guard's design."""
+    twelve, held_out = (
+        {name: Family(functools.partial(each.run, logits), each.like_fitting, held) for name, each in found.items()}
+        for held, found in ((False, realistic.families(shape, linf)), (True, realistic.held_out_families(shape, linf)))
+    )
+    return twelve, held_out
 
 
 def averaged(peers: Peers, epsilon: float, mirror: bool) -> Family:

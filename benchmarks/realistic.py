@@ -25,26 +25,24 @@ class Realistic:
     Attributes:
         shape: Of one image's parameters.
         step: Of the parameters' range from 0 to 1.
-        seen: Whether the default guard is fitted on a close relative.
+        like_fitting: Whether the default guard is fitted on a close relative.
         quality: Of the JPEG file that the result is saved as, if it is.
     """
 
     render: Render
     shape: tuple[int, ...]
     step: float
-    seen: bool
+    like_fitting: bool
     quality: int | None = None
 
-    def run(
-        self, logits: Callable[[tf.Tensor], tf.Tensor], images: np.ndarray, labels: np.ndarray, margin: float = MARGIN
-    ) -> np.ndarray:
+    def run(self, logits: Callable[[tf.Tensor], tf.Tensor], images: np.ndarray, labels: np.ndarray) -> np.ndarray:
         specs = [tf.TensorSpec((None, *shape)) for shape in (images.shape[1:], self.shape, images.shape[1:])]
 
-        @tf.function(input_signature=specs[:2])
+        @tf.function(input_signature=specs[:2], autograph=False)
         def render(clean: tf.Tensor, parameters: tf.Tensor) -> tf.Tensor:
             return tf.clip_by_value(self.render(clean, parameters), 0, 1)
 
-        @tf.function(input_signature=[*specs, tf.TensorSpec([None], tf.int64)])
+        @tf.function(input_signature=[*specs, tf.TensorSpec([None], tf.int64)], autograph=False)
         def slope(clean: tf.Tensor, parameters: tf.Tensor, saved: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
             drawn = tf.clip_by_value(self.render(clean, parameters), 0, 1)
             found = logits(drawn + tf.stop_gradient(saved - drawn))  # the gradient passes straight through saving
@@ -59,7 +57,7 @@ class Realistic:
             for _ in range(STEPS):
                 result[rows] = saved_as_pictures(render(images[rows], parameters).numpy(), self.quality)
                 signs, margins = slope(images[rows], parameters, result[rows], labels[rows].astype(np.int64))
-                left = margins.numpy() < margin
+                left = margins.numpy() < MARGIN
                 rows, parameters = rows[left], np.clip(parameters + self.step * signs.numpy(), -1, 1)[left]
                 if not len(rows):
                     break
@@ -138,11 +136,37 @@ def families(shape: tuple[int, ...], epsilon: float) -> dict[str, Realistic]:
         "Warp": Realistic(warp, coarse(2, 2), 1 / 10, False),
         "Tone curves": Realistic(tone_curves, (channels, 32), 1 / 10, False),
         "Chroma only": Realistic(chroma, coarse(1, 2), 1 / 12, False),
-        "Middle frequencies": Realistic(band, coarse(4), 1 / 8, False),
-        "Local sharpness": Realistic(sharpness, coarse(1, 1), 1 / 10, False),
-        "Shading": Realistic(shading, coarse(3, 1), 1 / 12, False),
+        "Middle frequencies": Realistic(band, coarse(4), 1 / 8, True),
+        "Local sharpness": Realistic(sharpness, coarse(1, 1), 1 / 10, True),
+        "Shading": Realistic(shading, coarse(3, 1), 1 / 12, True),
     }
     return {name: family for name, family in found.items() if channels == 3 or name != "Chroma only"}
+
+
+def held_out_families(shape: tuple[int, ...], epsilon: float) -> dict[str, Realistic]:
+    """Four more, which are unlike anything in fitting and played no part in choosing the guard's design."""
+    height, width, channels = shape
+    border = max(height // 32, 1)
+    frame = 1 - np.pad(
+        np.ones((height - 2 * border, width - 2 * border, 1), np.float32), [(border,) * 2] * 2 + [(0, 0)]
+    )
+    dots = np.float32(np.random.default_rng(0).random((height, width, 1)) < 0.05)
+
+    def stripes(images: tf.Tensor, parameters: tf.Tensor) -> tf.Tensor:
+        return images + 1.5 * epsilon * (parameters[:, :height, None] + parameters[:, None, height:])
+
+    def ghosting(images: tf.Tensor, parameters: tf.Tensor) -> tf.Tensor:
+        """Each region is blended a little with the picture turned upside down."""
+        return images + 8 * epsilon * tf.image.resize(parameters, (height, width)) * (images[:, ::-1] - images)
+
+    return {
+        "A thin frame": Realistic(lambda images, parameters: images + 0.5 * frame * parameters, shape, 1 / 16, False),
+        "5% of the pixels": Realistic(
+            lambda images, parameters: images + 0.4 * dots * parameters, shape, 1 / 16, False
+        ),
+        "Whole rows and columns": Realistic(stripes, (height + width, channels), 1 / 12, False),
+        "Ghosting": Realistic(ghosting, (height // 2, width // 2, 1), 1 / 12, False),
+    }
 
 
 def _neighbours(images: tf.Tensor, axis: int, offset: int) -> tf.Tensor:

@@ -124,9 +124,9 @@ class Explanation:
 def explain(guard: Any, image: Any) -> Explanation:
     spec = guard.card.pixels
     image = pictures.model_input(image, spec) if isinstance(image, str | bytes | os.PathLike) else np.asarray(image)
-    if image.size != np.prod(spec.shape):
+    if image.squeeze().shape != np.empty(spec.shape).squeeze().shape:
         raise ValueError(f"Expected one image of shape {spec.shape}. Received: an array of shape {image.shape}")
-    images = guard.classifier.conform(image if image.ndim == 4 or image.shape[0] == 1 < spec.shape[0] else image[None])
+    images = np.float32(image).reshape(1, *spec.shape)
     out = {name: values[0] for name, values in guard.inspect(images).items()}
     rival = out["likely_class"] if out["is_adversarial"] else np.argsort(out["logits"])[-2]
     direction = np.float32(np.arange(len(out["logits"])) == out["class_id"]) - (np.arange(len(out["logits"])) == rival)
