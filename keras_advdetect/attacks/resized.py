@@ -34,7 +34,15 @@ class ThroughResize:
     attack: Attack = dataclasses.field(default_factory=lambda: PGD(4 / 255))
     preprocessing: Preprocessing | None = None
 
-    def __call__(self, model: Any, pictures: Any, labels: Any = None, *, on_batch: Advance | None = None) -> Any:
+    def __call__(
+        self,
+        model: Any,
+        pictures: Any,
+        labels: Any = None,
+        *,
+        spec: InputSpec | None = None,
+        on_batch: Advance | None = None,
+    ) -> Any:
         """Attack `pictures`. The attack is compiled once for each size among them.
 
         Args:
@@ -42,6 +50,7 @@ class ThroughResize:
             pictures: An array `(N, H, W, C)`, or a list of arrays `(H, W, C)` of any sizes. They hold `uint8` or floats
                 in [0, 1], with the model's channels in its order.
             labels: The true classes, or the classes to reach if `attack` is targeted. By default the model's answers.
+            spec: The model's input, where `model` does not tell it.
             on_batch: Is called with the number of pictures in each finished batch.
 
         Returns:
@@ -51,7 +60,7 @@ class ThroughResize:
             ValueError: If the model's pixel range or size is unknown, or the pictures do not suit it.
         """
         classifier = Target.of(model).classifier
-        spec = model.card.pixels if hasattr(model, "card") else _spec_of(classifier)
+        spec = spec or (model.card.pixels if hasattr(model, "card") else _spec_of(classifier))
         spec = dataclasses.replace(spec, preprocessing=self.preprocessing or spec.preprocessing)
         labels = None if labels is None else as_labels(labels, len(pictures))
         results, shapes = list(pictures), [np.shape(picture) for picture in pictures]

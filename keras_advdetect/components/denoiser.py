@@ -134,7 +134,7 @@ class Denoiser:
 
 # Attacks that fill the empty components can be seen in the pixels, if the network learns from those alone. The others
 # hide among the image's own detail: they can only be guessed at, and the classifier must confirm the guess.
-FINE = Denoiser("fine_denoiser", (48,), (24,), attack_share=0.45, scored=True, batch_size=24, epochs=12, max_steps=2400)
+FINE = Denoiser("fine_denoiser", (48,), (24,), attack_share=0.45, scored=True, batch_size=24, epochs=18, max_steps=3200)
 BROAD = Denoiser("broad_denoiser", (40, 56, 64), (0, 24, 32), products=True)
 
 

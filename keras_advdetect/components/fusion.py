@@ -10,14 +10,12 @@ from keras import ops
 from keras_advdetect.backend.types import Tensor
 
 TAIL = 0.1  # the share of harmless images from which each detector's tail is estimated
-RATES = (0.03, 0.02, 0.01, 0.005)  # the false-alarm rates at which weights are compared
-FACTORS = (0.5, 2, 4)  # by which fitting may change a detector's usual weight
-MIN_GAIN = 0.015  # in the share of attacks detected. A smaller gain on a few hundred images is luck
+RATES = (0.03, 0.02, 0.01, 0.005)  # the false-alarm rates at which detection is compared
 STANDALONE_RATES = (0.02, 0.005, 0.001)  # the false alarms that a standalone detector may get, beside the others' 1%
 
 
 class Member(NamedTuple):
-    """How a detector takes part: its usual weight, and whether it raises the flag without help from the others."""
+    """How a detector takes part: its weight, and whether it raises the flag without help from the others."""
 
     weight: float = 1.0
     stands_alone: bool = False
@@ -27,6 +25,7 @@ class Member(NamedTuple):
 class ScoreFusion(keras.Layer):
     """Fisher's method with weights: the sum of -log p, where p is the share of harmless images that reach a score.
 
+    The weights are fixed, since fitting them on a few hundred held-out images made guards worse and less alike.
     No term is negative, so fooling one detector cannot hide what another sees. A detector that stands alone is not
     added, but takes over where it is higher. In a sum, it would have to reach the others' part of the threshold too.
     """
@@ -51,7 +50,6 @@ class ScoreFusion(keras.Layer):
         harmless, attacked = (np.logaddexp(0, (scores - start) / scale) for scores in (harmless, attacked))
         weight, alone = np.array([each.weight for each in members]), np.array([each.stands_alone for each in members])
         if len(attacked) and not alone.all():
-            weight[~alone] = _best_weights(harmless[:, ~alone], attacked[:, ~alone], weight[~alone])
             sums = harmless[:, ~alone] @ weight[~alone], attacked[:, ~alone] @ weight[~alone]
             for index in np.flatnonzero(alone):
                 weight[index] = _standalone_weight(harmless[:, index], attacked[:, index], *sums)
@@ -63,21 +61,6 @@ def _detected(harmless: np.ndarray, attacked: np.ndarray) -> float:
     """The share of attacks detected at false-alarm rates around 1%, smoothed so that no single image decides."""
     thresholds = np.quantile(harmless, 1 - np.array(RATES))
     return float(np.mean(0.5 + 0.5 * np.tanh(4 * (attacked[:, None] / thresholds - 1))))
-
-
-def _best_weights(harmless: np.ndarray, attacked: np.ndarray, usual: np.ndarray) -> np.ndarray:
-    """The usual weights, changed one at a time where that clearly detects more."""
-
-    def detected(weights: np.ndarray) -> float:
-        return _detected(harmless @ weights, attacked @ weights)
-
-    weights = usual
-    for index in range(len(usual)):
-        # Never zero: the attacks to come are not these, and a detector may be the only one to see them.
-        trials = [np.where(np.arange(len(usual)) == index, factor * usual, weights) for factor in FACTORS]
-        best = max(trials, key=detected)
-        weights = best if detected(best) > detected(weights) + MIN_GAIN else weights
-    return weights
 
 
 def _standalone_weight(

@@ -70,18 +70,18 @@ class Denoised(View):
 
     Attributes:
         broad_step: How far past the broad denoiser's estimate to go, in root mean square, as a share of the budget.
-        fine_step: How far to step against the fine denoiser's estimate, in the same unit.
+        fine_step: How far past half of the fine denoiser's estimate to go, in the same unit.
     """
 
     broad_step: float = 0.19
-    fine_step: float = 0.25
+    fine_step: float = 0.22
 
     name = "denoised_view"
     denoisers = (BROAD, FINE)
 
     def fit(self, training: TrainingSet) -> Transform:
         broad = Reverse(gain=1, step=self.broad_step * training.budget)
-        fine = Reverse(gain=0, step=self.fine_step * training.budget)
+        fine = Reverse(gain=0.5, step=self.fine_step * training.budget)
         shift = Shift(*_random_shift(training))
 
         def transform(images: KerasTensor, estimates: Estimates) -> KerasTensor:

@@ -36,7 +36,7 @@ Detectors = str | Detector | Sequence[Detector] | None
 FAST = (LightObservers(), PixelHead(), Margin(), Reconstruction())
 DEFAULT = (SecondView(), GeometricView(), *FAST)
 PRESETS = {"fast": FAST, "default": DEFAULT, "hardened": (*DEFAULT, RobustHead())}
-HELD_OUT = 0.15  # the share of the images that is kept from the detectors, to weigh them on
+HELD_OUT = 0.15  # the share of the images that is kept from the detectors, to learn how their scores are spread
 MAX_KEPT_SCORES = 200  # of each attack's held-out examples, in the card
 PART_NAMES = (
     "images",

@@ -197,7 +197,7 @@ def _on_files(
 ) -> Iterator[Attacked]:
     """Attacks on files that are larger than the model's input, made through the resize and saved as JPEG."""
     spec, rows = clean.spec, rows[: round(FILES_SHARE * len(clean))]
-    if clean.files is None or not len(rows) or None in target.classifier.input_shape:
+    if clean.files is None or not len(rows):
         return
     first = np.array(pictures.full_size(clean.files[rows[0]], spec).shape[:2])
     if np.all(first <= spec.shape[:2]):
@@ -209,7 +209,7 @@ def _on_files(
         files = np.empty((len(rows), *size, spec.unit_shape[2]), np.uint8)
         for picture, file in zip(files, clean.files[rows], strict=True):
             picture[:] = np.round(255 * tf.image.resize(pictures.full_size(file, spec), size, antialias=True))
-        attacked = ThroughResize(jpeg, spec.preprocessing)(target, files, clean.labels[rows], on_batch=advance)
+        attacked = ThroughResize(jpeg)(target, files, clean.labels[rows], spec=spec, on_batch=advance)
     step = chunk_size(size)
     added = [
         spec.preprocessing.apply(

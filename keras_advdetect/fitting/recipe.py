@@ -22,7 +22,13 @@ from keras_advdetect.attacks.victim import Target
 from keras_advdetect.backend.batching import chunk_size
 from keras_advdetect.classifier import Classifier
 from keras_advdetect.data import ImageSet
-from keras_advdetect.fitting.variants import BandPassPGD, MidtoneDeepFool, SmoothLuminancePGD, TexturePGD
+from keras_advdetect.fitting.variants import (
+    BandPassPGD,
+    MidtoneDeepFool,
+    NoisyAveragedPGD,
+    SmoothLuminancePGD,
+    TexturePGD,
+)
 from keras_advdetect.loading import memorization
 
 Job = tuple[str, Attack, np.ndarray]  # a name, an attack, and the rows of the images to run it on
@@ -99,9 +105,10 @@ class Recipe:
         yield "DeepFool", DeepFool(steps=8, candidates=1, confidence=margins / 2), rows
         rows, _, margins = draw(0.15)
         yield "MidtoneDeepFool", MidtoneDeepFool(steps=10, candidates=1, confidence=margins / 2), rows
-        rows = _rows(0.3, images, rng)
-        budgets = _log_uniform(self.scale, self.budget * 1.25, len(rows), rng)
-        yield "AveragedPGD", AveragedPGD(budgets, steps=8, mirror=self.mirror), rows
+        for kind, step, decay in ((AveragedPGD, 0.3, 1.0), (NoisyAveragedPGD, 0.25, 0.0)):
+            rows = _rows(0.22, images, rng)
+            budgets = _log_uniform(self.scale, self.budget * 1.25, len(rows), rng)
+            yield "AveragedPGD", kind(budgets, 8, step * budgets, decay=decay, mirror=self.mirror), rows
 
     def _constrained(self, images: int, channels: int, rng: np.random.Generator) -> Iterator[Job]:
         """Attacks that do not look like noise. Each needs a larger budget, the more it is constrained."""
@@ -125,7 +132,7 @@ class Recipe:
         yield job(LowFrequencyPGD, 0.15, epsilon=scales(3, 10), scale=2)
         yield job(LowFrequencyPGD, 0.2, epsilon=scales(5, 14), scale=4)
         yield job(SmoothLuminancePGD, 0.22, epsilon=scales(5, 14), scale=2.5)
-        yield job(BandPassPGD, 0.15, epsilon=scales(10, 30), scale=2)
+        yield job(BandPassPGD, 0.1, epsilon=scales(10, 30), scale=2)
         yield job(TexturePGD, 0.25, epsilon=scales(2, 7))
         yield job(Patch, 0.12, area=(0.015, 0.08))
         if channels in (1, 3):

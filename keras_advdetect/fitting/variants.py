@@ -4,7 +4,7 @@ import dataclasses
 
 import tensorflow as tf
 
-from keras_advdetect.attacks import DeepFool, LowFrequencyPGD, LuminancePGD
+from keras_advdetect.attacks import AveragedPGD, DeepFool, LowFrequencyPGD, LuminancePGD, norms
 from keras_advdetect.attacks.additive import AdditiveAttack
 from keras_advdetect.attacks.loop import State, per_image
 from keras_advdetect.attacks.parametric import Shape, coarse
@@ -17,6 +17,17 @@ class MidtoneDeepFool(DeepFool):
 
     def ease(self, images: Tensor) -> Tensor:
         return 4 * images * (1 - images) + 0.03
+
+
+@dataclasses.dataclass(frozen=True)
+class NoisyAveragedPGD(AveragedPGD):
+    """Starts from uniform noise and keeps much of it, as do attacks that take many small steps with no momentum."""
+
+    def start(self, state: State, seed: Tensor) -> State:
+        return {
+            **super().start(state, seed),
+            "images": norms.random_start(state["origin"], state["epsilon"], self.norm, seed),
+        }
 
 
 @dataclasses.dataclass(frozen=True)
