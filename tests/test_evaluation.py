@@ -15,7 +15,7 @@ from playwright.sync_api import sync_playwright
 import keras_advdetect as kad
 from keras_advdetect import metrics
 from keras_advdetect.cli import main
-from keras_advdetect.evaluation import Limits, checks, effort, figures, gates
+from keras_advdetect.evaluation import Limits, checks, effort, figures, gates, uploads
 from keras_advdetect.evaluation.trials import Runner
 from keras_advdetect.metrics import Rate
 from tests.conftest import NAMES
@@ -82,7 +82,7 @@ def test_the_four_attackers_are_reported_apart_on_the_same_images(report):
 def test_it_says_what_fitting_has_seen_and_what_was_tested(report):
     found = report.to_dict()
     seen = {name.split()[0]: each["seen_in_fitting"] for name, each in found["attacks"].items()}
-    assert seen["Square"] and seen["RayS"] and not (seen["Warp"] or seen["Recolor"] or seen["Shading"])
+    assert seen["Square"] and seen["RayS"] and seen["Shading"] and not (seen["Warp"] or seen["Recolor"])
     assert not all(each["seen_in_fitting"] for each in found["ordinary_changes"].values())
     tested, left_out = found["provenance"], found["provenance"]["data"]["left_out"]
     assert left_out["fitting"] > 20 and left_out["calibration"] > 8 and 50 <= sum(left_out.values()) <= 53
@@ -102,6 +102,22 @@ def test_the_query_attack_is_run_again_through_the_history(runner):
         runner.guard.set_threshold(threshold)
     alone, with_history = runner.trials
     assert np.array_equal(with_history.rows, alone.evaded) and len(with_history.evaded) < len(alone.evaded) >= 4
+
+
+def test_files_are_attacked_at_their_own_size(runner, tmp_path, monkeypatch):
+    monkeypatch.setattr(uploads, "MAX_SIDE", 56)
+    monkeypatch.setattr(uploads, "MAX_SIZES", 0)
+    uploads.run_on_files(runner, 0.3)
+    assert not runner.trials
+    for index, picture in enumerate(runner.clean.spec.to_pictures(runner.clean.images)):
+        (folder := tmp_path / str(runner.clean.labels[index])).mkdir(exist_ok=True)
+        Image.fromarray(picture[..., 0]).resize((56 + 28 * (index % 2),) * 2).save(folder / f"{index}.png")
+    runner.clean = runner.guard.read(tmp_path, 8)
+    uploads.run_on_files(runner, 0.3)
+    (trial,) = runner.trials
+    assert trial.name == "JpegPGD Linf 0.3 on the file" and trial.fooled().sum() >= 6
+    for row, image in trial.pictures.items():
+        assert 0.05 < np.abs(image - runner.clean.images[row]).max() < 0.5
 
 
 def test_a_stronger_attacker_is_credited_with_the_weaker_ones_attacks(runner):

@@ -103,8 +103,8 @@ def test_a_format_1_export_is_served(tmp_path):
 
 def test_format_1_examples_open_and_their_exact_hashes_still_match():
     examples = kad.Examples.load(SAVED / "format-1-examples.npz")
-    assert examples.attacks == ("FGSM",) and examples.changes.shape == (24, 8, 8, 1)
-    assert np.abs(examples.changes).max() == pytest.approx(0.2, abs=0.003)
+    assert examples.attacks == ("FGSM",) and examples.perturbations.shape == (24, 8, 8, 1)
+    assert np.abs(examples.perturbations).max() == pytest.approx(0.2, abs=0.003)
     assert examples.clean.distinct(examples.fingerprints.tolist()).left_out.fitting == 24
 
 

@@ -11,7 +11,7 @@ from matplotlib.ticker import NullFormatter, PercentFormatter
 
 from keras_advdetect.evaluation.figures import Figures
 from keras_advdetect.evaluation.text import THROUGH, attacks_of
-from keras_advdetect.guard.wiring import CERTAIN
+from keras_advdetect.guard.decision import CERTAIN
 
 ATTACKERS = {
     "queries": ("only queries", "#0072b2"),

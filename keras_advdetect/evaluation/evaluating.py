@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_advdetect.attacks import Attack
+from keras_advdetect.attacks import Attack, RayS
 from keras_advdetect.attacks.adaptive import OnGuard
-from keras_advdetect.attacks.rays import RayS
 from keras_advdetect.data import ImageSet, corruptions
 from keras_advdetect.data.input_spec import to_8_bits
 from keras_advdetect.evaluation import checks, figures, oblivious, page, querying, transfer, white_box

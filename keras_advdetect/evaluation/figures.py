@@ -30,6 +30,7 @@ IMITATED_BY = {
     "MIM": "BIM",
     "AutoPGD": "PGD",
     "CarliniWagner": "MidtoneDeepFool",
+    "Shading": "SmoothLuminancePGD",
     **dict.fromkeys(("Square", "GuardSquare", "RayS", "SaltAndPepper"), "structured noise"),
 }
 
@@ -76,7 +77,7 @@ def attack_figures(card: Card, trial: Trial, clean: Outputs) -> Figures:
     }
     for fpr, name in ((0.01, "detection_rate_at_1_percent"), (0.001, "detection_rate_at_0.1_percent")):
         threshold = _threshold(clean["score"], fpr)
-        figures |= rate(name, Rate(0, 0) if threshold is None else Rate.of(scores > threshold))
+        figures |= rate(name, Rate(0, 0) if threshold is None else Rate.of(_flagged(trial.outputs, threshold)[fooled]))
     parts = trial.outputs["detector_scores"][fooled]
     caught = np.abs(parts[(scores > 0) & np.isfinite(parts).all(1)]) + 1e-12
     shares = (caught / caught.sum(1, keepdims=True)).mean(0) if len(caught) else np.zeros(len(card.detectors))
@@ -110,7 +111,7 @@ def at_threshold(runner: Runner, threshold: float | None) -> Figures:
     if threshold is None or not trials:
         return rate("detection_rate", Rate(0, 0)) | rate("undetected_success_rate", Rate(0, 0))
     for trial in trials:
-        flagged, as_pictures = (outputs["score"] > threshold for outputs in (trial.outputs, trial.rounded))
+        flagged, as_pictures = (_flagged(outputs, threshold) for outputs in (trial.outputs, trial.rounded))
         fooled[trial.rows] += trial.fooled()
         caught[trial.rows] += trial.fooled() & flagged
         evaded[trial.rows] += (trial.fooled() & ~flagged) | (trial.fooled(rounded=True) & ~as_pictures)
@@ -133,6 +134,11 @@ def tradeoff(runner: Runner, clean_scores: np.ndarray) -> list[Figures]:
         | at_threshold(runner, _threshold(clean_scores, fpr))
         for fpr in FALSE_ALARM_RATES
     ]
+
+
+def _flagged(outputs: Outputs, threshold: float) -> np.ndarray:
+    """A flag that the score did not raise, such as that for a scaling attack, stays up at any threshold."""
+    return (outputs["score"] > threshold) | (outputs["is_adversarial"] & (outputs["score"] <= 0))
 
 
 def _seen_in_fitting(card: Card, trial: Trial) -> bool | None:

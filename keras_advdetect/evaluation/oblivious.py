@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from keras_advdetect import attacks as a
 from keras_advdetect.evaluation.trials import Runner
+from keras_advdetect.evaluation.uploads import run_on_files
 from keras_advdetect.fitting import Recipe
 
 # L2 and L1 budgets that fool a classifier about as often as an L∞ budget does, as shares of that budget's own norms.
@@ -16,6 +17,7 @@ def run_suite(runner: Runner, radii: Sequence[float]) -> None:
     """Run the standard attacks on every image. `radii` are L∞ budgets in rising order."""
     for attack in (*_textbook(runner, radii), *_realistic(runner, radii[-1])):
         runner.run("classifier", attack, runner.all_rows)
+    run_on_files(runner, radii[-1])
 
 
 def _textbook(runner: Runner, radii: Sequence[float]) -> list[a.Attack]:
@@ -36,7 +38,7 @@ def _textbook(runner: Runner, radii: Sequence[float]) -> list[a.Attack]:
 
 
 def _realistic(runner: Runner, epsilon: float) -> list[a.Attack]:
-    """Attacks that leave no colour noise, saved as 8-bit pictures. Fitting never uses Warp, Recolor or Shading."""
+    """Attacks that leave no colour noise, saved as 8-bit pictures. Fitting imitates all but Warp and Recolor."""
     channels = runner.clean.spec.unit_shape[2]
     suite: list[a.Attack] = [
         a.LowFrequencyPGD(epsilon, scale=2, quantize=True),

@@ -1,5 +1,7 @@
 """The attacker who has the classifier's weights, can query the service, and fits a guard of their own."""
 
+import re
+
 import numpy as np
 
 from keras_advdetect import attacks as a
@@ -46,7 +48,7 @@ def _own_guard(runner: Runner, spare: ImageSet) -> GuardedModel:
     """A guard with the same detectors, on other images and with another seed."""
     kinds = {getattr(kind, "name", None): kind for kind in (getattr(detectors, name) for name in detectors.__all__)}
     kinds[detectors.RobustHead.name] = lambda: detectors.RobustHead(epochs=OWN_ROBUST_EPOCHS)
-    names = runner.guard.card.detectors
+    names = [re.sub(r"_\d+$", "", name) for name in runner.guard.card.detectors]  # repeats are numbered
     if unknown := [name for name in names if name not in kinds]:
         runner.notes.append(f"The attacker's own guard lacks detectors that are not built in: {', '.join(unknown)}.")
     alike = [kinds[name]() for name in names if name in kinds]

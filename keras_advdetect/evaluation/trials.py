@@ -152,7 +152,7 @@ class Runner:
         images: np.ndarray,
         flags: np.ndarray | None = None,
     ) -> None:
-        """Keep the guard's answers to attacked images. `flags` replaces its own, where a service gave them."""
+        """Keep the guard's answers to attacked images. `flags` also has those of a history or of the resize."""
         self.attackers.add(threat)
         if not len(rows):
             return

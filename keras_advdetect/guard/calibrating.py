@@ -14,7 +14,7 @@ from keras_advdetect import calibration
 from keras_advdetect.data import ImageSet
 from keras_advdetect.data.duplicates import perceptual_hashes
 from keras_advdetect.data.traffic import CleanTraffic
-from keras_advdetect.guard.wiring import CERTAIN
+from keras_advdetect.guard.decision import CERTAIN
 from keras_advdetect.loading import memorization, read
 from keras_advdetect.progress import Verbose, progress
 
