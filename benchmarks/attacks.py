@@ -82,7 +82,7 @@ def main() -> None:
     # Every library gets logits of [0, 1] images.
     unit = keras.Input(clean.spec.unit_shape)
     model = keras.Model(unit, classifier.network(clean.spec.from_unit_layers(unit))["logits"])
-    peers, ours, images = Peers(model), kad.Classifier(model), clean.spec.to_unit(clean.images)
+    peers, ours, images = Peers(model), kad.Classifier(model, bounds=(0, 1)), clean.spec.to_unit(clean.images)
 
     def compete(runs: dict[str, Run]) -> dict[str, dict[str, float]]:
         results: dict[str, np.ndarray] = {}

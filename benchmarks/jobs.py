@@ -71,14 +71,14 @@ def one_pass(case: Case) -> float:
 
 def in_python(case: Case, job: str) -> dict[str, Any]:
     passes = tally.start()
-    with _prepared(case, job) as (run, judged):
-        passes.assign(tally.VIEWS * judged)
+    with _prepared(case, job) as (run, uncounted):
+        passes.assign(tally.VIEWS * uncounted)
         return {"seconds": common.seconds(run), "passes": int(passes), "memory": common.peak_memory()}
 
 
 @contextlib.contextmanager
 def _prepared(case: Case, job: str) -> Iterator[tuple[Callable[[], Any], int]]:
-    """The call to time, and how many images it judges out of the tally's sight."""
+    """The call to time, and how many images it passes through the guard that the tally cannot count."""
     name, _, interface = job.partition(", ")
     if name == "fit":
         model = kad.guard.load(case.model)
@@ -113,8 +113,8 @@ def _predictor(case: Case, guard: kad.GuardedModel, interface: str) -> Iterator[
         yield lambda images: guard.predict(images, verbose=0)
     elif interface == "SavedModel":
         model, size = tf.saved_model.load(case / "models/1"), batch_size(guard.card.pixels.shape)
-        judge = model.signatures["serving_default"]
-        yield lambda images: [judge(tf.constant(part)) for part in np.split(images, range(size, len(images), size))]
+        serve = model.signatures["serving_default"]
+        yield lambda images: [serve(tf.constant(part)) for part in np.split(images, range(size, len(images), size))]
     else:
         with kad.serving.Server(case / "models", port=0) as server, kad.serving.Client(server.address) as client:
             yield client.predict
@@ -166,7 +166,7 @@ def measure(case: Case, job: str, tfx_python: str) -> dict[str, Any]:
 def main() -> None:
     parser = common.parser(__doc__, "jobs")
     parser.add_argument("--fit", type=int, default=700, help="images to fit on")
-    parser.add_argument("--test", type=int, default=300, help="images to judge")
+    parser.add_argument("--test", type=int, default=300, help="images to predict on")
     parser.add_argument("--attacked", type=int, default=32, help="images for each attack")
     parser.add_argument("--reported", type=int, default=8, help="images that a report attacks")
     parser.add_argument("--only", default="", help="a regular expression for the jobs to run, after one `fit`")

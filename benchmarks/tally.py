@@ -3,7 +3,7 @@
     python -m benchmarks.tally OUT.json PROGRAM.py ARGUMENTS...
 
 A pass is one image forwards, or one backwards. Only the job's own passes count: the attacks', the guard's answers, and
-the rows that detectors learn from. Probes and checks are overhead. The guard must be the default one, with two views.
+the rows that detectors learn from. Probes and checks are overhead. The guard must be the default one.
 """
 
 import json
@@ -17,10 +17,10 @@ import tensorflow as tf
 
 import keras_advdetect as kad
 from benchmarks import common
-from keras_advdetect.attacks.base import Victim
+from keras_advdetect.attacks.victim import Victim
 from keras_advdetect.fitting import assembly
 
-VIEWS = 2
+VIEWS = 3  # the image itself, its denoised view and its geometric view
 
 
 def start() -> tf.Variable:
@@ -36,13 +36,13 @@ def start() -> tf.Variable:
         return lambda self, images, *args: method(self, backwards(counted(images)), *args)
 
     def by_rows(function: Callable[..., Any], rows: Callable[..., Any]) -> Callable[..., Any]:
-        def counted(*args: Any) -> Any:
+        def counted(*args: Any, **kwargs: Any) -> Any:
             passes.assign_add(VIEWS * len(rows(*args)))
-            return function(*args)
+            return function(*args, **kwargs)
 
         return counted
 
-    for name, views in {"logits": 1, "logits_and_distance": 1, "features": 1, "judged": VIEWS}.items():
+    for name, views in {"logits": 1, "logits_and_distance": 1, "features": 1, "guard_outputs": VIEWS}.items():
         setattr(Victim, name, in_a_graph(getattr(Victim, name), views))
     kad.GuardedModel.inspect = by_rows(kad.GuardedModel.inspect, lambda _, images, *rest: images)
     assembly._run = by_rows(assembly._run, lambda training, *rest: training.sources)

@@ -99,6 +99,12 @@ def test_a_dense_network_with_one_sigmoid_unit_from_an_h5_file(data, tmp_path):
     assert report["attacks"]["PGD Linf 0.1"]["detection_rate"] > 0.9
 
 
+def test_a_guard_gives_the_probabilities_of_a_sigmoid_on_each_class(model, data):
+    sigmoids, images = forms.stack(forms.body(model), layers.Activation("sigmoid")), data["fit"][0][:200]
+    guard = kad.fit_detectors(sigmoids, images, detectors=[kad.detectors.Margin()], attacks=[], fpr=0.1, seed=0)
+    np.testing.assert_allclose(guard.inspect(images)["probabilities"], sigmoids(images), atol=1e-5)
+
+
 def test_taps_are_the_stages_unless_named():
     model = kad.models.resnet18((32, 32, 3), 10, width=4)
     assert [tap.shape[1] for tap in kad.Classifier(model).network.output["taps"]] == [16, 8, 4, 2]

@@ -78,14 +78,15 @@ def test_the_darccc_command_runs_on_a_tfds_set_shaped_like_svhn(tmp_path, monkey
 def test_observers_are_the_rest_of_the_classifier_and_vote(model, data, tmp_path):
     attack = kad.attacks.FGSM(0.2)
     guard = kad.fit_detectors(model, data["fit"], detectors=[Observers(epochs=6)], attacks=[attack], fpr=None, seed=0)
-    observers = [layer for layer in guard.layers if layer.name.startswith("observer_")]
+    observers = [layer for layer in guard.get_layer("observer_vote").layers if layer.name.startswith("observer_")]
+    # Each is the rest of the classifier, 22 weights from ten classes to two, and 2 fixed ones for their difference.
     assert [each.count_params() for each in observers] == [
-        sum(layer.count_params() for layer in model.layers[start:]) + 22 for start in (1, 2, 3)
+        sum(layer.count_params() for layer in model.layers[start:]) + 24 for start in (1, 2, 3)
     ]
     clean, labels = (part[:300] for part in data["test"])
     images = np.concatenate([clean, attack(model, clean, labels)])
     taps = guard.classifier.network(images)["taps"]
-    votes = sum(np.asarray(observer(tap)) > 0 for observer, tap in zip(observers, taps, strict=True))
+    votes = sum(np.ravel(observer(tap)) > 0 for observer, tap in zip(observers, taps, strict=True))
     guard.save(tmp_path / "guard.keras")
     flags = keras.saving.load_model(tmp_path / "guard.keras").inspect(images)["is_adversarial"]
     assert np.array_equal(flags, votes >= 2)

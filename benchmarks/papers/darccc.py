@@ -53,13 +53,11 @@ def measure(
         }
 
     black_box = {epsilon: kad.attacks.FGSM(epsilon)(other, images, labels) for epsilon in EPSILONS}
-    judged = {epsilon: guard.inspect(attacked) for epsilon, attacked in black_box.items()}
-    curves = {"black-box FGSM": {epsilon: rates(out, out["class_id"] != labels) for epsilon, out in judged.items()}}
+    outputs = {epsilon: guard.inspect(attacked) for epsilon, attacked in black_box.items()}
+    curves = {"black-box FGSM": {epsilon: rates(out, out["class_id"] != labels) for epsilon, out in outputs.items()}}
 
-    sources, targets = (
-        images[:aimed],
-        (labels[:aimed] + 1 + np.arange(len(images[:aimed])) % 9) % 10,
-    )  # each wrong class in turn
+    sources = images[:aimed]
+    targets = (labels[:aimed] + 1 + np.arange(len(sources)) % 9) % 10  # each wrong class in turn
     evaded = {}
     for name, weight in [("BIM", 0), *((f"R-BIM, weight {weight}", weight) for weight in WEIGHTS)]:
         # No step can leave a ball of 0.01 x steps, so a longer run is a shorter one continued.
@@ -76,8 +74,8 @@ def measure(
         np.savez(
             partial,
             clean=clean["reconstruction_error"],
-            attacked=judged[0.3]["reconstruction_error"],
-            threshold=guard.get_layer("verdict").threshold.numpy(),
+            attacked=outputs[0.3]["reconstruction_error"],
+            threshold=guard.threshold,
             inputs=shown,
             redrawn=guard.reconstruct(shown, guard.inspect(shown)["class_id"]),
             every_class=guard.reconstruct(np.repeat(images[:1], 10, 0), np.arange(10)),
@@ -89,7 +87,7 @@ def measure(
 
 
 def reproduce(name: str, source: str, args: argparse.Namespace) -> None:
-    (shape, epochs), folder = DATA[name], args.output / (name + "-full" * args.full)
+    (shape, epochs), folder = DATA[name], args.output / (f"{name}-full" if args.full else name)
     folder.mkdir(parents=True, exist_ok=True)
     everything, test = (common.load(source, split, shape) for split in ("train", "test"))
     cut = len(everything[0]) * 11 // 12

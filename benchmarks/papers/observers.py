@@ -33,21 +33,23 @@ RULES = {
 def row(
     classifier: kad.Classifier, name: str, train: common.Arrays, test: common.Arrays, args: argparse.Namespace
 ) -> dict:
-    attack, spec = ATTACKS[name], classifier.spec(test[0])
+    attack, spec = ATTACKS[name], classifier.spec_of(test[0])
     # Without --full, an attack of many steps gets fewer images, and the observers more passes over them.
     share = 1 if args.full else {"FGSM": 1, "DeepFool": 1, "CW2": 0.3, "PGD": 0.1}[name]
     count = len(train[0]) if args.full else round(share * args.images)
     clean = ImageSet(train[0][-count:], train[1][-count:], spec)
-    changes = (attack(classifier, clean.images, clean.labels) - clean.images).astype(np.float16)
+    perturbations = (attack(classifier, clean.images, clean.labels) - clean.images).astype(np.float16)
     recipe = kad.fitting.Recipe.measure(classifier, clean)
-    examples = kad.Examples(clean, np.arange(count), changes, (name,), recipe, kad.data.fingerprints(clean.images))
+    names, fingerprints = np.full(count, name), kad.data.fingerprints(clean.images)
+    examples = kad.Examples(clean, np.arange(count), perturbations, names, (name,), recipe, fingerprints)
     observers = kad.detectors.Observers(epochs=args.epochs / share)
     if args.full:
         observers = kad.detectors.Observers(epochs=20, batch_size=256, learning_rate=0.01)
     guard = kad.fit_guard(classifier, examples, detectors=[observers], seed=0)
 
-    nodes = [guard.get_layer(f"observer_{member}")._inbound_nodes[-1] for member in (1, 2, 3, 4)]
-    watch = batched(guard.input, [guard.output["class_id"], keras.ops.stack([node.outputs[0] for node in nodes], 1)])
+    network, vote = guard.classifier.network, guard.get_layer("observer_vote")
+    logits = [vote.get_layer(f"observer_{member}")(tap) for member, tap in enumerate(network.output["taps"], 1)]
+    watch = batched(network.input, [keras.ops.argmax(network.output["logits"], 1), keras.ops.hstack(logits)])
     images, labels = (part[: None if args.full else round(max(share, 0.2) * args.attacked)] for part in test)
     (answers, on_clean), (fooled_as, on_attacked) = watch(test[0]), watch(attack(classifier, images, labels))
     worked = (answers[: len(labels)] == labels) & (fooled_as != labels)
@@ -58,9 +60,7 @@ def row(
         "accuracy": np.mean(fooled_as == labels),
     }
     for rule, (members, quorum) in RULES.items():
-        alarms, flags = (
-            (logits[:, np.subtract(members, 1)] > 0).sum(1) >= quorum for logits in (on_clean, on_attacked)
-        )
+        alarms, flags = ((each[:, np.subtract(members, 1)] > 0).sum(1) >= quorum for each in (on_clean, on_attacked))
         result[rule] = {"all": flags.mean(), "successful": flags[worked].mean(), "false alarms": alarms.mean()}
     return result
 
@@ -86,10 +86,8 @@ def main() -> None:
     parser.add_argument("--attacked", type=int, default=1000, help="test images to attack")
     parser.add_argument("--full", action="store_true", help="the paper's optimizer, and all images")
     args = parser.parse_args()
-    classifier, folder = (
-        kad.Classifier(kad.guard.load(args.model)),
-        args.output / (args.model.stem + "-full" * args.full),
-    )
+    classifier = kad.Classifier(kad.guard.load(args.model), bounds=(0, 1))
+    folder = args.output / (f"{args.model.stem}-full" if args.full else args.model.stem)
     train, test = (common.load(args.data, split, classifier.input_shape) for split in ("train", "test"))
     rows = {
         name: common.kept(folder / f"{name}.json", lambda n=name: row(classifier, n, train, test, args))

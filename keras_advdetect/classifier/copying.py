@@ -94,7 +94,7 @@ class Copier:
         copy = None
         if not self.method.borrow or internals.is_keras(type(operation)):
             with contextlib.suppress(Exception):  # the layer's own config may not rebuild it
-                rebuilt = rebuild(operation, name)
+                rebuilt = rebuild(operation, name, quantized=True)
                 result = rebuilt(*args, **kwargs)
                 copy, pairs = rebuilt, _copy_weights(operation, rebuilt) if isinstance(rebuilt, keras.Layer) else []
         if copy is None:
@@ -106,8 +106,8 @@ class Copier:
         return result
 
 
-def rebuild(operation: Any, name: str | None = None) -> Any:
-    """A layer like `operation` that computes in float32, with fresh weights. A quantised layer stays quantised."""
+def rebuild(operation: Any, name: str | None = None, quantized: bool = False) -> Any:
+    """A layer like `operation` that computes in float32, with fresh weights. With `quantized`, int8 stays int8."""
     if type(operation) is keras.layers.Lambda:
         return internals.copy_lambda(operation, name)
     config = operation.get_config()
@@ -117,7 +117,7 @@ def rebuild(operation: Any, name: str | None = None) -> Any:
     if isinstance(copy, keras.Layer):
         for layer in graph.sublayers(copy):
             quantization, separator, _ = layer.dtype_policy.name.rpartition("_from_")
-            layer.dtype_policy = f"{quantization}{separator}float32"
+            layer.dtype_policy = f"{quantization}{separator}float32" if quantized else "float32"
     return copy
 
 
