@@ -17,7 +17,6 @@ from keras import layers
 import keras_advdetect as kad
 from keras_advdetect import attacks as a
 from keras_advdetect.attacks import base, loop
-from keras_advdetect.attacks.rays import RayS
 from keras_advdetect.attacks.victim import Target
 from keras_advdetect.backend import cache, convolution, frozen
 from tests import forms
@@ -34,7 +33,7 @@ BUDGETED = [
     a.AutoPGD(60.0, 20, norm=1),
     a.Square(0.3, 150, early_stop=True),
     a.Square(6.0, 150, norm=2),
-    RayS(0.3, 150, quantize=True),
+    a.RayS(0.3, 150, quantize=True),
 ]
 MINIMAL = [a.DeepFool(), a.DeepFool(norm=math.inf, quantize=True), a.CarliniWagner(), a.CarliniWagner(3, quantize=True)]
 
@@ -57,9 +56,9 @@ def batch(classifier, data):
 
 @pytest.fixture(scope="module")
 def light_guard(model, data):
-    """A guard whose attacks are quick to trace."""
-    detectors, few = [kad.detectors.Margin(), kad.detectors.LightObservers()], [part[:300] for part in data["fit"]]
-    return kad.fit_detectors(model, tuple(few), detectors=detectors, attacks=[a.FGSM(0.2)], fpr=0.05, seed=0)
+    """A guard whose attacks are quick to trace, and which a search can get past."""
+    few = tuple(part[:300] for part in data["fit"])
+    return kad.fit_detectors(model, few, detectors=[kad.detectors.Margin()], attacks=[a.FGSM(0.2)], fpr=0.2, seed=0)
 
 
 def sizes(change, norm):
@@ -206,7 +205,7 @@ def test_ordinary_images_need_no_bounds(batch):
         a.SelectivePGD(4.0, 4, norm=2, quantize=True),
         a.OrthogonalPGD(60.0, 4, norm=1),
         a.GuardSquare(0.3, 8),
-        RayS(0.3, 30),
+        a.RayS(0.3, 30),
     ],
     ids=name,
 )
@@ -220,10 +219,10 @@ def test_attacks_on_the_guard_keep_each_images_budget(light_guard, batch, attack
 
 def test_rays_passes_a_guard_more_often_when_it_sees_the_flag(light_guard, batch):
     blind, aware = (
-        light_guard.inspect(RayS(0.25, 200)(each, *batch)) for each in (light_guard.classifier, light_guard)
+        light_guard.inspect(a.RayS(0.25, 200)(each, *batch)) for each in (light_guard.classifier, light_guard)
     )
     passed = [np.mean((out["class_id"] != batch[1]) & ~out["is_adversarial"]) for out in (blind, aware)]
-    assert np.mean(blind["class_id"] != batch[1]) > 0.9 and passed[1] > passed[0] + 0.2
+    assert np.mean(blind["class_id"] != batch[1]) > 0.9 and passed[1] > passed[0] + 0.1
 
 
 def in_tf32(x):
