@@ -9,7 +9,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import keras_advdetect as kad
 from keras_advdetect.cli import main
@@ -98,6 +98,20 @@ def test_attacked_pictures_are_caught(files, folder, tmp_path, capsys):
     facts, _ = scanned(capsys, files[1], tmp_path / "bad", tmp_path / "out.csv")
     assert made["misclassified"] > 30 and facts["pictures"] == 40 and facts["flagged"] > 35
     assert run(capsys, "attack", files[1], folder, "-o", tmp_path / "bad")[0] == 2
+
+
+def test_files_are_attacked_at_their_own_size(files, data, tmp_path, capsys):
+    for row, (image, label) in enumerate(zip(*(part[:8] for part in data["test"]), strict=True)):
+        (tmp_path / "large" / NAMES[label]).mkdir(parents=True, exist_ok=True)
+        picture = Image.fromarray(forms.pictures(image[..., 0])).resize((70, 70))
+        ImageOps.expand(picture, (10, 0)).save(tmp_path / "large" / NAMES[label] / f"{row}.png")
+    _, made = run(capsys, "attack", files[1], tmp_path / "large", "--epsilon", "51/255", "-o", tmp_path / "bad")
+    _, rows = scanned(capsys, files[1], tmp_path / "bad", tmp_path / "out.csv")
+    wrong = [NAMES[int(row["class_id"])] != Path(row["path"]).parent.name for row in rows]
+    assert made["misclassified"] == sum(wrong) >= 6
+    originals = np.array([Image.open(file) for file in (tmp_path / "large").rglob("*.png")], int)
+    for row in rows:
+        assert np.abs(originals - Image.open(row["path"])).max((1, 2)).min() <= 51
 
 
 def test_calibrate_evaluate_and_export(files, data, tmp_path, capsys):

@@ -240,6 +240,11 @@ def test_a_mistake_in_a_csv_file_is_named(classifier, text, message, tmp_path):
         read(classifier, tmp_path / "list.csv", 10)
 
 
+def test_an_augmenting_stream_gives_each_image_once(classifier, plain):
+    ds = slices((plain.images, plain.labels)).repeat().map(lambda x, y: (x * tf.random.uniform((), 0.9, 1), y))
+    assert len(read(classifier, ds.batch(50), 1000)) == 400
+
+
 def test_without_labels_the_models_answers_stand_in(classifier, plain):
     found = read(classifier, plain.images, 1000)
     assert np.array_equal(found.labels, classifier.predict(found.images).argmax(1))

@@ -1,7 +1,9 @@
 """The command `attack`."""
 
+import collections
 import dataclasses
 import inspect
+import math
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,13 +14,16 @@ import tensorflow as tf
 
 import keras_advdetect as kad
 from keras_advdetect.attacks.victim import Target
+from keras_advdetect.backend.batching import batch_size
 from keras_advdetect.cli.common import Result
 from keras_advdetect.cli.options import PREPROCESSING, NewCommand, amount, count, preprocessing
-from keras_advdetect.data import Described, ImageSet, InputSpec
+from keras_advdetect.data import Described, ImageSet, InputSpec, pictures
 from keras_advdetect.files import replacing
 from keras_advdetect.guard import load
 from keras_advdetect.loading import read
 from keras_advdetect.progress import progress
+
+MAX_VALUES = 1 << 25  # in the full-size pictures that are held at once
 
 
 def _needs_no_arguments(kind: Any) -> bool:
@@ -98,8 +103,37 @@ def _read(args: Namespace, classifier: kad.Classifier, card: Any) -> ImageSet:
 
 
 def _attacked(method: kad.attacks.Attack, target: Target, clean: ImageSet) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Groups of rows of `clean`, with their attacked pictures."""
-    yield np.arange(len(clean)), clean.spec.to_pictures(method(target, clean.images, clean.labels))
+    """Groups of rows of `clean`, with their attacked 8-bit pictures."""
+    spec, needs_guard = clean.spec, _needs_guard(method, target)
+    if needs_guard and target.guard and not spec.preprocessing.keeps_pixels:
+        raise ValueError(f"{type(method).__name__} runs at the model's size, and this guard would resize that again.")
+
+    def original(row: int) -> np.ndarray:
+        if needs_guard or clean.files is None:
+            return spec.to_unit(clean.images[row]).clip(0, 1)
+        return pictures.full_size(clean.files[row], spec)
+
+    groups = collections.defaultdict(list)  # an attack is compiled once for each size
+    for row in range(len(clean)):
+        groups[original(row).shape].append(row)
+    for shape, members in groups.items():
+        size = batch_size(shape) if shape == spec.unit_shape else max(MAX_VALUES // math.prod(shape), 1)
+        for rows in np.split(np.array(members), range(size, len(members), size)):
+            if shape == spec.unit_shape and spec.preprocessing.keeps_pixels:
+                yield rows, spec.to_pictures(method(target, clean.images[rows], clean.labels[rows]))
+                continue
+            originals = np.stack([original(row) for row in rows])
+            unit = kad.attacks.ThroughResize(method)(target, originals, clean.labels[rows], spec=spec)
+            yield rows, np.round(255 * (unit[..., ::-1] if spec.bgr else unit)).astype(np.uint8)
+
+
+def _needs_guard(method: kad.attacks.Attack, target: Target) -> bool:
+    """Whether the attack uses the guard's detectors or its decoder, which `ThroughResize` does not pass on."""
+    try:
+        method.check(Target(kad.Classifier(dataclasses.replace(target.classifier.snapshot, decoder=None))))
+    except (TypeError, ValueError):
+        return True
+    return False
 
 
 def _as_seen(attacked: np.ndarray, spec: InputSpec) -> np.ndarray:

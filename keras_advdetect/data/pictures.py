@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 
 from keras_advdetect.data import formats
 from keras_advdetect.data.input_spec import InputSpec
-from keras_advdetect.data.preprocessing import MAX_LEVEL, Preprocessing
+from keras_advdetect.data.preprocessing import MAX_LEVEL, Preprocessing, with_channels
 from keras_advdetect.files import PathLike
 
 File = PathLike | bytes | BinaryIO | Image.Image
@@ -43,9 +43,7 @@ def full_size(file: File, spec: InputSpec) -> np.ndarray:
     """The picture before it is resized: float32 `(H, W, C)` in [0, 1], with the model's channels in its order."""
     picture = _opaque(decode(file), spec.preprocessing.for_range(spec.bounds))
     unit = picture / np.float32(np.iinfo(picture.dtype).max)
-    if unit.shape[2] > spec.unit_shape[2]:
-        return tf.image.rgb_to_grayscale(unit).numpy().clip(0, 1)
-    unit = np.broadcast_to(unit, (*unit.shape[:2], spec.unit_shape[2]))
+    unit = np.clip(with_channels(tf.constant(unit), spec.unit_shape[2]), 0, 1)
     return np.array(unit[..., ::-1] if spec.bgr else unit)
 
 
@@ -55,7 +53,7 @@ def load(file: File | np.ndarray, shape: Sequence[int], preprocessing: Preproces
     if channels not in (1, 3):
         raise ValueError(f"Picture files suit models with 1 or 3 channels. This one takes {tuple(shape)}.")
     picture = _opaque(file if isinstance(file, np.ndarray) else decode(file), preprocessing)
-    if picture.shape == (height, width, channels) and _keeps_pixels(preprocessing):
+    if picture.shape == (height, width, channels) and preprocessing.keeps_pixels:
         return picture  # a call to TensorFlow costs more than a small classifier does
     prepare = _compiled(preprocessing, (height, width, channels), picture.dtype.name, picture.shape[2])
     prepared, attacked = prepare(tf.constant(picture))
@@ -175,11 +173,6 @@ def _opaque(picture: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     if not (stretched or transparent):
         return picture[..., :3]
     return _compiled_opaque(preprocessing, picture.dtype.name, transparent)(tf.constant(picture)).numpy()
-
-
-def _keeps_pixels(preprocessing: Preprocessing) -> bool:
-    """Whether a picture that already has the model's size comes out as it went in."""
-    return not preprocessing.resize_to and preprocessing.interpolation not in ("gaussian", "mitchellcubic")
 
 
 # Each is one graph, since for a small picture the calls to its steps would cost more than their work.

@@ -12,6 +12,7 @@ from keras_advdetect.backend.types import Tensor
 from keras_advdetect.data.resampling import AVERAGING, INTERPOLATIONS, Grid, resample
 
 RESIZES = ("stretch", "crop", "pad")
+LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow and libjpeg
 MAX_LEVEL = 65_535
 WHITE_LEVELS = (255, 1023, 4095, 16_383, MAX_LEVEL)  # the depths that cameras and scanners store in 16-bit files
 
@@ -96,6 +97,11 @@ class Preprocessing:
         """Whether shrinking ignores most of a large picture's pixels, which opens the image-scaling attack."""
         return self.interpolation == "nearest" or not (self.antialias or self.interpolation in AVERAGING)
 
+    @property
+    def keeps_pixels(self) -> bool:
+        """Whether a picture that already has the model's size comes out as it went in."""
+        return not self.resize_to and self.interpolation not in ("gaussian", "mitchellcubic")
+
     def for_range(self, bounds: Any) -> "Preprocessing":
         """With the white level that a range such as [0, 4095] implies: such a model takes a file's own values."""
         if self.white_level or not bounds or any(bounds[0]) or not 255 < max(bounds[1]) <= MAX_LEVEL:
@@ -135,8 +141,7 @@ class Preprocessing:
         """A picture `(H, W, 1 or 3)` of unsigned integers at a model's `shape`, and whether it is a scaling attack."""
         height, width, channels = (*shape, 1)[:3]
         resized = self.apply(picture[None], (height, width))[0]
-        if picture.shape[2] != channels:
-            resized = tf.image.rgb_to_grayscale(resized) if channels == 1 else tf.image.grayscale_to_rgb(resized)
+        resized = with_channels(resized, channels)
         attacked = self.outliers(picture, (height, width)) > MAX_OUTLIERS if self.skips_pixels else tf.constant(False)
         return tf.saturate_cast(tf.round(resized), picture.dtype), attacked
 
@@ -196,6 +201,16 @@ class Preprocessing:
             after = size - tf.shape(resized)[1:3] - before
             resized = tf.pad(resized, [(0, 0), (before[0], after[0]), (before[1], after[1]), (0, 0)])
         return tf.ensure_shape(resized, (images.shape[0], *size, images.shape[3]))
+
+
+def with_channels(picture: Tensor, channels: int) -> Tensor:
+    """A grey or RGB picture of floats with 1 or 3 channels. Grey comes out the same whether it was stored as RGB."""
+    if picture.shape[2] == channels:
+        return picture
+    if channels == 3:
+        return tf.image.grayscale_to_rgb(picture)
+    green = picture[..., 1:2]
+    return green + tf.reduce_sum((picture - green) * LUMA, 2, keepdims=True)
 
 
 def _inside(source: Any, target: Any) -> Tensor:

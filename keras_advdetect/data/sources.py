@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_advdetect.backend.datasets import epoch_length
 from keras_advdetect.data import npz, tables
 from keras_advdetect.data.labels import as_labels
 from keras_advdetect.data.picture_sources import Reader, Row, is_file
@@ -149,6 +150,8 @@ def _npz(images: npz.Images) -> Source:
 
 
 def _dataset(ds: tf.data.Dataset, reader: Reader) -> Source:
+    if length := epoch_length(ds):  # later epochs hold only copies, which augmentation can change beyond recognition
+        ds = ds.take(length)
     finite = bool(ds.cardinality() >= 0)
     first = next(iter(ds), None)
     if first is None:

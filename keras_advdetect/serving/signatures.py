@@ -13,7 +13,7 @@ from keras_advdetect.backend.types import Tensor
 from keras_advdetect.data.input_spec import InputSpec
 from keras_advdetect.data.records import PICTURE_KEYS, PREPROCESSED_KEY, VALUES_KEY
 from keras_advdetect.guard import OUTPUTS, GuardedModel
-from keras_advdetect.guard.wiring import CERTAIN
+from keras_advdetect.guard.decision import CERTAIN
 from keras_advdetect.serving.containers import File, require
 from keras_advdetect.serving.decoding import decode
 

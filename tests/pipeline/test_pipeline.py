@@ -87,7 +87,9 @@ def test_two_workers_give_the_same_examples_and_a_worse_guard_is_not_blessed(roo
     after = sorted(root.glob("artifacts/GenerateAttacks/attacked/*"), key=lambda path: int(path.name))[-1]
     assert before != after and len(list(after.iterdir())) == len(list(before.iterdir())) > 1
     for shard in before.iterdir():
-        assert np.array_equal(kad.Examples.load(shard).changes, kad.Examples.load(after / shard.name).changes)
+        assert np.array_equal(
+            kad.Examples.load(shard).perturbations, kad.Examples.load(after / shard.name).perturbations
+        )
     assert result.returncode == 1 and "the last blessed guard's" in result.stdout
 
 
