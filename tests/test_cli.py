@@ -80,8 +80,8 @@ def test_fit_stores_the_preprocessing_and_ends_with_a_summary(files, data, tmp_p
     assert guard.card.pixels.preprocessing == kad.Preprocessing("crop", background=0) and guard.card.accuracy > 0.9
     for fact in ("28 x 28 x 1 in [0, 1]", "crop, bilinear", f"{guard.card.accuracy:.1%}", "260 images to fit on"):
         assert fact in summary
-    for name, detected, total in guard.card.held_out_detection:
-        assert name in summary and f"({detected} of {total})" in summary
+    name, detected, total = min(guard.card.held_out_detection, key=lambda each: each[1] / each[2])
+    assert f"{name} {detected} of {total}" in summary and "held-out attacks" in summary
 
     # A white digit on nothing, in a frame: it needs both the black background and the crop.
     image = data["test"][0][:1]

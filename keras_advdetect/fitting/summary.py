@@ -3,6 +3,8 @@
 from keras_advdetect.data.duplicates import LeftOut
 from keras_advdetect.guard.card import Card
 
+LOWEST = 3  # the attacks that are named. The card has all of them.
+
 
 def summary(card: Card, left_out: LeftOut | None = None) -> str:
     """What a newly fitted guard takes, what it was fitted on, and how it did on held-out data."""
@@ -22,8 +24,9 @@ def summary(card: Card, left_out: LeftOut | None = None) -> str:
     if spec.takes_pictures:
         rows.append(("Picture files", str(spec.preprocessing)))
     rows += [("Accuracy", accuracy), ("Split", split), ("Threshold", threshold)]
-    if measured := [(name, hits, total) for name, hits, total in card.held_out_detection if total]:
-        rows.append(("Detected", "of held-out attacks that do not know the guard (`evaluate` runs stronger ones):"))
-        width = max(len(name) for name, *_ in measured)
-        rows += [("", f"{name:{width}} {hits / total:6.1%} ({hits} of {total})") for name, hits, total in measured]
+    if measured := sorted((each for each in card.held_out_detection if each[2]), key=lambda each: each[1] / each[2]):
+        hits, total = (sum(counts) for counts in list(zip(*measured, strict=True))[1:])
+        lowest = ", ".join(f"{name} {found} of {count}" for name, found, count in measured[:LOWEST])
+        rows.append(("Detected", f"{hits / total:.1%} of {total:,} held-out attacks that do not know the guard"))
+        rows.append(("Lowest", lowest))
     return "\n".join(f"{title:15}{text}" for title, text in rows)
