@@ -123,7 +123,7 @@ def _attacked(method: kad.attacks.Attack, target: Target, clean: ImageSet) -> It
                 yield rows, spec.to_pictures(method(target, clean.images[rows], clean.labels[rows]))
                 continue
             originals = np.stack([original(row) for row in rows])
-            unit = kad.attacks.ThroughResize(method, spec.preprocessing)(target, originals, clean.labels[rows])
+            unit = kad.attacks.ThroughResize(method)(target, originals, clean.labels[rows], spec=spec)
             yield rows, np.round(255 * (unit[..., ::-1] if spec.bgr else unit)).astype(np.uint8)
 
 
