@@ -6,10 +6,12 @@ from fractions import Fraction
 import numpy as np
 
 DEFAULT_FPR = 0.01
-TAIL = 0.1  # the share of the scores to which the exponential tail is fitted
-# How many times further out than an exponential tail's threshold an outlier lies. The clean scores of guards for
-# digits and photos stay within about 1.5 times, and those of textbook attacks lie at 7 times and more.
-OUTLIER_FACTOR = 3.0
+# These were chosen on the scores of guards for digits and CIFAR-10, with 99 to 1,000 images. They leave the
+# false-alarm rate on clean images as it is, and keep the detection of PGD with up to a tenth of the images attacked.
+TAIL = 0.3  # the share of the scores to which an exponential tail is fitted
+OUTLIER_FACTOR = 3.0  # how many times further out than that tail's own threshold an outlier lies
+STANDARD_ERRORS = 5  # added to the tail's scale, since a few scores tell little about it
+CAPPED = 0.25  # the top share of the tail whose scores are capped in the fit, so that weak attacks cannot stretch it
 MIN_FENCE = 1.0  # in nats. Below it the fused score is squashed towards zero, and has no exponential tail.
 
 
@@ -42,15 +44,21 @@ def outlier_fence(scores: np.ndarray, fpr: float) -> float:
     while math.isfinite(fence) and (within := int(np.searchsorted(ordered, fence, "right"))) > count:
         count, size = within, math.ceil(TAIL * within)
         start = ordered[max(count - size - 1, 0)]
-        scale = np.mean(ordered[count - size : count] - start)
-        scale *= 1 + 3 / math.sqrt(size)  # three standard errors, since a few scores tell little about a tail
+        excess = ordered[count - size : count] - start
+        scale = np.mean(np.minimum(excess, np.quantile(excess, 1 - CAPPED))) / (1 - CAPPED)
+        scale *= 1 + STANDARD_ERRORS / math.sqrt(size)
         fence = max(fence, float(start + OUTLIER_FACTOR * scale * math.log(TAIL / min(fpr, DEFAULT_FPR))))
     return fence
 
 
-def can_absorb(outliers: int, count: int, fpr: float) -> bool:
-    """Whether so few outliers take at most half of the false alarms allowed, and so hardly move the threshold."""
-    return outliers <= math.floor((count + 1) * _exact(fpr)) // 2
+def can_absorb(outliers: np.ndarray, count: int, fence: float, fpr: float) -> bool:
+    """Whether the scores beyond the fence, out of `count`, may stay in as those of clean images.
+
+    They may if they take at most half of the false alarms allowed, and so hardly move the threshold. One or two that
+    are rare and within twice the fence may too, since any large set of clean images has a few odd ones.
+    """
+    odd_ones = len(outliers) <= min(2, count // 200) and bool(np.all(outliers < 2 * fence))
+    return odd_ones or len(outliers) <= math.floor((count + 1) * _exact(fpr)) // 2
 
 
 def _exact(rate: float) -> Fraction:

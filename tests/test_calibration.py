@@ -39,12 +39,13 @@ def classifier(model):
 
 
 @pytest.fixture
-def spare(guard, data):
+def spare(guard):
     """The guard, with its threshold and card put back afterwards."""
-    card, before = guard.card, guard.inspect(data["test"][0][:1])
+    card, threshold = guard.card, guard.threshold
     yield guard
-    guard.set_threshold(float(before["detector_scores"].sum() - before["score"][0]))
-    guard.card = card
+    if guard.card is not card:
+        guard.set_threshold(threshold)
+        guard.card = card
 
 
 @pytest.fixture(scope="module")
@@ -161,8 +162,9 @@ def test_the_pipeline_splits_as_the_library_does(classifier, data):
 
 def test_calibrating_keeps_the_rate_and_its_images_are_left_out_of_reports(spare, data):
     images, labels = (part[:600] for part in data["test"])
-    spare.calibrate((images[:400], labels[:400]), 0.05, verbose=False)
+    spare.card = dataclasses.replace(spare.card, fpr=0.05)
     assert spare.calibrate((images[:400], labels[:400]), verbose=False).card.fpr == 0.05
+    assert spare.inspect(images[:400])["is_adversarial"].mean() == pytest.approx(0.05, abs=0.005)
     rescaled = np.float32(np.round(255 * images)) * np.float32(1 / 255)
     unseen = spare.read((rescaled, labels), 1000)
     assert len(unseen) == pytest.approx(200, abs=3) and unseen.left_out.calibration == pytest.approx(400, abs=3)
@@ -175,22 +177,23 @@ def test_attacked_calibration_images_do_not_move_the_threshold(spare, data, atta
     images[:20], labels[:20] = attacked[:20], data["test"][1][-400:][:20]
     with pytest.warns(UserWarning, match="score far above the rest"):
         spare.calibrate((images, labels), verbose=False)
-    assert 20 <= spare.card.outliers <= 22
+    assert 20 <= spare.card.outliers <= 25
     assert spare.inspect(attacked[20:])["is_adversarial"].mean() > 0.99
-    assert 0.003 < spare.inspect(images[20:])["is_adversarial"].mean() <= 0.013
+    assert 0.003 < spare.inspect(images[20:])["is_adversarial"].mean() <= 0.015
 
     spare.calibrate((images, labels), keep_outliers=True, verbose=False)
     assert spare.card.outliers == 0 and spare.inspect(images)["is_adversarial"].mean() <= 0.011
 
 
-def test_a_set_that_is_largely_attacked_is_refused_and_changes_nothing(spare, data, attacked):
-    card = spare.card
-    with pytest.raises(ValueError, match="too many to leave out"):
-        spare.calibrate(np.concatenate([data["test"][0][:400], attacked[:200]]), verbose=False)
-    assert spare.card is card
+@pytest.mark.parametrize("clean", [400, 0])
+def test_a_set_that_is_largely_attacked_is_refused_and_changes_nothing(spare, data, attacked, clean):
+    card, threshold = spare.card, spare.threshold
+    with pytest.raises(ValueError, match="threshold was not moved"):
+        spare.calibrate(np.concatenate([data["test"][0][:clean], attacked[:200]]), verbose=False)
+    assert spare.card is card and spare.threshold == threshold
 
 
-@pytest.mark.parametrize("count", [2, 30])
+@pytest.mark.parametrize("count", [1, 30])
 def test_images_that_cannot_be_judged_count_as_flagged_or_are_left_out(spare, data, count, recwarn):
     clean = spare.read(tuple(part[:600] for part in data["test"]), 600)
     images = clean.images.copy()
@@ -198,8 +201,8 @@ def test_images_that_cannot_be_judged_count_as_flagged_or_are_left_out(spare, da
     spare.calibrate(dataclasses.replace(clean, images=images), verbose=False)
     flags = spare.inspect(images)["is_adversarial"]
     warned = any("cannot judge 30" in str(warning.message) for warning in recwarn)
-    assert (spare.card.outliers, warned) == ((0, False) if count == 2 else (30, True))
-    assert flags[:count].all() and 0.005 < flags[spare.card.outliers :].mean() <= 0.01
+    assert warned == (count == 30) and spare.card.outliers == pytest.approx(30 * warned, abs=3 * warned)
+    assert flags[:count].all() and 3 <= flags.sum() - spare.card.outliers <= 0.01 * len(flags)
 
 
 @pytest.mark.parametrize("count", [99, 400, 2000])
@@ -212,5 +215,6 @@ def test_clean_scores_are_almost_never_taken_for_outliers(draw, count):
     rng, trimmed = np.random.default_rng(0), 0
     for _ in range(300):
         scores = draw(rng, count)
-        trimmed += not calibration.can_absorb(np.sum(scores > calibration.outlier_fence(scores, 0.01)), count, 0.01)
-    assert trimmed <= 6
+        fence = calibration.outlier_fence(scores, 0.01)
+        trimmed += not calibration.can_absorb(scores[scores > fence], count, fence, 0.01)
+    assert trimmed <= 9

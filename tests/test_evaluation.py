@@ -28,8 +28,15 @@ NOT_UTF8 = b"caf\xe9".decode(errors="surrogateescape")
 def report(guard, data):
     """The whole report with shorter searches, on 300 new images and 50 that the guard has seen."""
     ds = tuple(np.concatenate([new[:300], seen[:50]]) for new, seen in zip(data["test"], data["fit"], strict=True))
-    quick = effort.Effort(16, 32, 150, 30, steps=40, targets=2, own_guard_images=120, check_images=4)
+    quick = effort.Effort(16, 32, 100, 20, steps=40, targets=2, own_guard_images=120, check_images=4)
+
+    def fit_quickly(*args, **kwargs):
+        own = kad.fit_detectors(*args, attacks=[kad.attacks.FGSM(0.2)], **kwargs)
+        assert own.card.detectors == guard.card.detectors
+        return own
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("keras_advdetect.evaluation.transfer.fit_detectors", fit_quickly)
         patch.setattr(guard, "card", dataclasses.replace(guard.card, class_names=(NAMES[1], NOT_UTF8) * 5))
         patch.setattr(effort, "SMALL_IMAGES", quick)
         return kad.evaluate(guard, ds, max_false_alarms=0.1, max_undetected=0.01, seed=0)
@@ -91,17 +98,23 @@ def test_it_says_what_fitting_has_seen_and_what_was_tested(report):
     assert tested["seed"] == 0 and tested["versions"]["keras-advdetect"] == kad.__version__
 
 
-def test_the_query_attack_is_run_again_through_the_history(runner):
-    runner.effort = dataclasses.replace(runner.effort, label_queries=150)
-    before = runner.guard.inspect(runner.clean.images[:1])
-    threshold = float(before["detector_scores"].sum() - before["score"][0])
-    runner.guard.set_threshold(1e4)  # so that only the history flags
-    try:
-        kad.evaluation.querying.run_queries(runner, 0.17)
-    finally:
-        runner.guard.set_threshold(threshold)
-    alone, with_history = runner.trials
-    assert np.array_equal(with_history.rows, alone.evaded) and len(with_history.evaded) < len(alone.evaded) >= 4
+def test_the_query_attack_is_run_again_through_the_history(runner, monkeypatch):
+    def gets_six_through(threat, attack, rows, note):
+        others = [runner.clean.images[runner.clean.labels != label][0] for label in runner.clean.labels[:6]]
+        runner.record("RayS", "RayS", threat, None, rows[:6], np.stack(others))
+
+    def history_alone(history, images, classes, flags):
+        answers.extend(found := check(history, images, classes, np.zeros_like(flags)))
+        return found
+
+    answers, check = [], kad.serving.History.check
+    monkeypatch.setattr(kad.serving.History, "check", history_alone)
+    monkeypatch.setattr(runner, "run", gets_six_through)
+    runner.effort = dataclasses.replace(runner.effort, label_queries=60)
+    kad.evaluation.querying.run_queries(runner, 0.2)
+    with_history = runner.trials[1]
+    assert with_history.rows.tolist() == [0, 1, 2, 3, 4, 5] and len(answers) > 100 and sum(answers) > 20
+    assert 0 < len(with_history.evaded) < 6 == runner.evaded("queries").sum()
 
 
 def test_files_are_attacked_at_their_own_size(runner, tmp_path, monkeypatch):

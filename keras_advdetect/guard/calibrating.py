@@ -26,6 +26,8 @@ Rule = Callable[[np.ndarray], float]  # from the clean images' scores to a thres
 MAX_IMAGES = 20_000  # at fpr=0.01, the rate then scatters by 7% of itself
 MIN_ALARMS = 20  # a lower rate reads more images, so that this many lie above the threshold
 MAX_OUTLIERS = 0.2  # a larger share is more likely another kind of picture than a few attacks, so it is refused
+MIN_DETECTION_KEPT = 0.25  # of what a calibrated guard detects. Images that would leave less are refused
+KEEP_ADVICE = "If they are clean, calibrate with `keep_outliers=True` (`--keep-outliers`)."
 ROUNDING = 1e-5  # the last bits of a score differ between batches and exports
 
 
@@ -96,6 +98,8 @@ def calibrate_on(
         fence = calibration.outlier_fence(scores, fpr)
     kept = _without_outliers(scores, fence, fpr)
     usable, scores = (clean, scores) if kept.all() else (clean[kept], scores[kept])
+    if not keep_outliers:
+        _check_detection_survives(guard, scores)
     memorised = fpr is not None and memorization.memorised(guard.classifier, usable, found["logits"][kept])
     samples = [scores, _warped_scores(guard, usable, verbose)] if memorised else [scores]
     if fpr is None:
@@ -144,14 +148,30 @@ def _without_outliers(scores: np.ndarray, fence: float, fpr: float | None) -> np
     """Which images to calibrate on. A few outliers stay in, so that on clean data the conformal rank is exact."""
     kept = np.isfinite(scores) & (scores <= fence)
     count = int(np.sum(~kept))
-    if not count or (fpr is not None and calibration.can_absorb(count, len(scores), fpr)):
+    if not count or (fpr is not None and calibration.can_absorb(scores[~kept], len(scores), fence, fpr)):
         return np.ones_like(kept)
-    found = f"{count} of the {len(scores)} calibration images score far above the rest, as attacked images do"
-    advice = "If they are clean, calibrate with `keep_outliers=True` (`--keep-outliers`)."
-    if np.all(np.isinf(scores[~kept])):
-        found = f"The guard cannot judge {count} of the {len(scores)} calibration images"
-        advice = "Check that they are in the guard's pixel range."
+    found, advice = f"{count} of the {len(scores)} calibration images score far above the rest", KEEP_ADVICE
+    if unjudged := int(np.sum(np.isinf(scores))):
+        found += f", and the guard cannot judge {unjudged} of those"
+        advice = f"Check that they are in the guard's pixel range. {advice if unjudged < count else ''}".strip()
+    else:
+        found += ", as attacked images do"
     if count > MAX_OUTLIERS * len(scores):
         raise ValueError(f"{found}. That is too many to leave out, so the threshold was not moved. {advice}")
     warnings.warn(f"{found}. They were left out, and such images will be flagged. {advice}", stacklevel=5)
     return kept
+
+
+def _check_detection_survives(guard: GuardedModel, scores: np.ndarray) -> None:
+    """Where attacks are too many to stand out from the rest, the attacks held out in fitting still show the harm."""
+    card = guard.card
+    attacks = np.array([score for _, each in card.attack_scores for score in each])
+    if not card.fpr or not len(attacks) or not len(scores):
+        return
+    moved = np.quantile(np.minimum(scores, CERTAIN), 1 - card.fpr)  # at the old rate, so that only the images differ
+    before, after = np.mean(attacks > guard.threshold), np.mean(attacks > moved)
+    if after < MIN_DETECTION_KEPT * before:
+        raise ValueError(
+            f"Too many of these images score like attacks: the guard's detection would fall from {before:.0%} to "
+            f"{after:.0%}, so the threshold was not moved. {KEEP_ADVICE}"
+        )
