@@ -20,7 +20,8 @@ from keras_advdetect.files import printable
 Row = tuple[Any, int | None]  # a file, or its decoded pixels, and its label
 
 BATCH_ROWS = 64
-PROBE_ROWS = 256  # the pictures whose depth and size are looked at before reading starts
+PROBE_ROWS = 256  # the pictures whose depth is looked at before reading starts
+SIZE_PROBE_STEP = 16  # one in so many of those is decoded for its size, where a model takes any
 SPARE = 1.25  # times the images wanted are decoded, since some will be dropped as copies
 
 
@@ -92,12 +93,14 @@ class Reader:
         self, rows: Callable[[], Iterable[Row]], probe: Iterable[Row] | None = None, keep_files: bool = False
     ) -> Source:
         """From a function that gives the rows again and again. `probe` is a sample of them, by default the first."""
-        sample = [_content(file) for file, _ in itertools.islice(rows() if probe is None else probe, PROBE_ROWS)]
-        deep = [file for file in sample if pictures.has_16_bits(file)]
-        preprocessing = self.preprocessing
-        if deep and not preprocessing.white_level:
-            brightest = max(_named(_decoded, file)[..., :3].max() for file in deep)
-            level = next(level for level in WHITE_LEVELS if level >= brightest)
+        brightest, few, preprocessing = [], [], self.preprocessing
+        for row, (file, _) in enumerate(itertools.islice(rows() if probe is None else probe, PROBE_ROWS)):
+            if pictures.has_16_bits(file := _content(file)):
+                brightest.append(preprocessing.white_level or _named(_decoded, file)[..., :3].max())
+            if row % SIZE_PROBE_STEP == 0:
+                few.append(file)
+        if brightest and not preprocessing.white_level:
+            level = next(level for level in WHITE_LEVELS if level >= max(brightest))
             preprocessing = dataclasses.replace(preprocessing, white_level=level)
 
         def with_files() -> Iterator[BatchWithFiles]:
@@ -110,7 +113,7 @@ class Reader:
                     except pictures.ScalingAttack:
                         attacked += 1
                         continue
-                    images.append(_as_type(picture, np.uint16 if deep else np.uint8))
+                    images.append(_as_type(picture, np.uint16 if brightest else np.uint8))
                     kept.append((file, label))
                 if kept:
                     yield np.stack(images), _labels(kept), [file for file, _ in kept]
@@ -118,7 +121,7 @@ class Reader:
                 logging.getLogger(__name__).warning("Left out %d pictures flagged as image-scaling attacks.", attacked)
 
         def own_size() -> Any:
-            sizes = {_named(_decoded, file).shape[:2] for file in sample[:: max(len(sample) // 16, 1)]}
+            sizes = {_named(_decoded, file).shape[:2] for file in few}
             return sizes.pop() if len(sizes) == 1 else None
 
         return Source(
