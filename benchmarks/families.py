@@ -84,8 +84,8 @@ def families(peers: Peers, linf: float, l2: float) -> dict[str, Family]:
         ),
         "Carlini-Wagner, confidence 5": Family(fb(a.L2CarliniWagnerAttack(2, 30, 0.5 * linf, 5, 2 * l2)), True),
         "DDN": Family(fb(a.DDNAttack(init_epsilon=l2, steps=30, gamma=0.1)), False),
-        "Square": Family(art(evasion.SquareAttack, eps=linf, max_iter=200, **quiet), False, share=0.6),
-        "Salt and pepper": Family(fb(a.SaltAndPepperNoiseAttack(steps=40)), False, share=0.6),
+        "Square": Family(art(evasion.SquareAttack, eps=linf, max_iter=200, **quiet), True, share=0.6),
+        "Salt and pepper": Family(fb(a.SaltAndPepperNoiseAttack(steps=40)), True, share=0.6),
         "Targeted Adam PGD": Family(
             fb(a.LinfAdamPGD(steps=20, rel_stepsize=0.125), 0.75 * linf, targeted=True), True, True
         ),

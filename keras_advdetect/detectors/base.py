@@ -78,7 +78,7 @@ class Detector:
         needs_attacks: Whether it learns from attacked images.
         views: The changed copies of each image that it wants the classifier to see, such as `Geometric()`.
         denoisers: The denoisers whose outputs it reads.
-        weight: Its weight in the guard's score, beside 1 for `SecondView` and about 0.1 for the other built-in ones.
+        weight: Its weight in the guard's score, beside 1 for `SecondView` and at most 0.2 for the others in a preset.
         stands_alone: Whether it must raise the flag without help, against an attacker who silences all the others.
 
     Example:

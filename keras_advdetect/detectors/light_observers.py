@@ -18,7 +18,7 @@ class LightObservers(Detector):
     """
 
     name = "observers"
-    weight = 0.07
+    weight = 0.05
 
     def features(self, seen: Activations) -> KerasTensor:
         return layers.Concatenate()([*(ChannelSummary()(tap) for tap in seen.taps), LogitMargins()(seen.logits)])

@@ -22,7 +22,7 @@ class Margin(Detector):
 
     name = "margin"
     needs_attacks = False
-    weight = 0.1
+    weight = 0.08
 
     def fit(self, training: TrainingSet, features: Any) -> Score:
         return lambda seen: layers.Rescaling(-1)(LogMargin()(seen.logits))

@@ -19,7 +19,7 @@ class PixelHead(Detector):
 
     name = "pixels"
     denoisers = (FINE,)
-    weight = 0.15
+    weight = 0.2
 
     def fit(self, training: TrainingSet, features: Any) -> Score:
         return lambda seen: seen.denoised[FINE]["score"]

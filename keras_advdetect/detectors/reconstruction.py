@@ -18,7 +18,7 @@ class Reconstruction(Detector):
 
     name = "reconstruction"
     needs_attacks = False
-    weight = 0.03
+    weight = 0.015
 
     def fit(self, training: TrainingSet, features: np.ndarray) -> Score:
         return lambda seen: seen.distance

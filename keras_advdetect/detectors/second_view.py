@@ -31,7 +31,7 @@ class GeometricView(Detector):
 
     name = "geometric"
     views: ClassVar[tuple[View, ...]] = (Geometric(),)
-    weight = 0.1
+    weight = 0.06
 
     def features(self, seen: Activations) -> list[KerasTensor]:
         denoised = [seen.denoised[denoiser] for view in self.views for denoiser in view.denoisers]
