@@ -54,10 +54,10 @@ class Geometric(View):
     name = "geometric_view"
 
     def fit(self, training: TrainingSet) -> Transform:
-        down, right = (-offset for offset in _random_shift(training))
-        plain, mirrored = Shift(down, right), Shift(down, right, mirror=True)
+        up, right = _random_shift(training)  # the denoised view moves down, so the two always differ
+        plain, mirrored = Shift(-up, right), Shift(-up, right, mirror=True)
         keeps_class = _true_margin(training, mirrored) >= MIN_MIRRORED_MARGIN * _true_margin(training, plain)
-        move = mirrored if keeps_class else Shift(down, right + 2 * (1 if right > 0 else -1))
+        move = mirrored if keeps_class else plain
         return lambda images, _: move(images)
 
 
@@ -93,11 +93,10 @@ class Denoised(View):
 
 def _random_shift(training: TrainingSet) -> tuple[int, int]:
     """Odd shifts, since a network's strides make it all but blind to even ones."""
-    down, right = (
-        int(training.rng.choice([-1, 1]) * training.rng.choice(range(1, max(side // PIXELS_PER_SHIFT, 1) + 1, 2)))
-        for side in training.spec.shape[:2]
+    vertical, horizontal = (
+        int(training.rng.choice(range(1, max(side // PIXELS_PER_SHIFT, 1) + 1, 2))) for side in training.spec.shape[:2]
     )
-    return down, right
+    return vertical, horizontal * int(training.rng.choice([-1, 1]))
 
 
 def _true_margin(training: TrainingSet, move: "Shift") -> float:
