@@ -16,12 +16,21 @@ import keras_advdetect as kad
 from keras_advdetect import metrics
 from keras_advdetect.cli import main
 from keras_advdetect.evaluation import Limits, checks, effort, figures, gates, uploads
+from keras_advdetect.evaluation.provenance import provenance
 from keras_advdetect.evaluation.trials import Runner
 from keras_advdetect.metrics import Rate
 from tests.conftest import NAMES
 
 THROUGH = "undetected_success_rate"
+FITTED_ON = ("FGSM", "SmoothLuminancePGD", "structured noise")  # names that default fitting records
 NOT_UTF8 = b"caf\xe9".decode(errors="surrogateescape")
+
+
+@pytest.fixture(scope="module")
+def guard(model, data):
+    """A guard with one view, on which the report's many attacks compile sooner."""
+    detectors, ds = [kad.detectors.LightObservers(), kad.detectors.Margin()], tuple(part[:400] for part in data["fit"])
+    return kad.fit_detectors(model, ds, detectors=detectors, attacks=[kad.attacks.FGSM(0.2)], seed=0, verbose=False)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +46,9 @@ def report(guard, data):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("keras_advdetect.evaluation.transfer.fit_detectors", fit_quickly)
-        patch.setattr(guard, "card", dataclasses.replace(guard.card, class_names=(NAMES[1], NOT_UTF8) * 5))
+        patch.setattr(
+            guard, "card", dataclasses.replace(guard.card, class_names=(NAMES[1], NOT_UTF8) * 5, attacks=FITTED_ON)
+        )
         patch.setattr(effort, "SMALL_IMAGES", quick)
         return kad.evaluate(guard, ds, max_false_alarms=0.1, max_undetected=0.01, seed=0)
 
@@ -96,6 +107,14 @@ def test_it_says_what_fitting_has_seen_and_what_was_tested(report):
     assert found["clean"]["false_alarm_rate_n"] == tested["data"]["images"] == 350 - sum(left_out.values())
     assert f"{left_out['calibration']} used in calibration" in str(report).replace("\n", " ")
     assert tested["seed"] == 0 and tested["versions"]["keras-advdetect"] == kad.__version__
+
+
+def test_the_guards_hash_survives_saving_and_follows_the_threshold(report, guard, runner, tmp_path):
+    guard.save(tmp_path / "guard.keras")
+    copy, recorded = kad.guard.load(tmp_path / "guard.keras"), report.to_dict()["provenance"]["guard_sha256"]
+    assert provenance(copy, None, runner.clean, 0, 0)["guard_sha256"] == recorded
+    copy.set_threshold(guard.threshold + 1)
+    assert provenance(copy, None, runner.clean, 0, 0)["guard_sha256"] != recorded
 
 
 def test_the_query_attack_is_run_again_through_the_history(runner, monkeypatch):

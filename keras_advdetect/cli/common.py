@@ -1,7 +1,6 @@
 """What several commands share."""
 
 import os
-from argparse import Namespace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,13 +21,6 @@ def load_guard(path: Path) -> kad.GuardedModel:
     if not isinstance(guard := load(path), kad.GuardedModel):
         raise ValueError(f"{path} is a model with no detectors. Make a guard of it with `keras-advdetect fit`.")
     return guard
-
-
-def named(args: Namespace) -> Any:
-    """The data, with the order of its classes if one was given."""
-    if args.class_names and not Path(args.data).is_dir():
-        raise ValueError(f"--class-names orders the sub-folders of a folder, and {args.data} is not one.")
-    return kad.Folder(args.data, args.class_names) if args.class_names else args.data
 
 
 def check_writable(path: Path) -> None:

@@ -33,7 +33,7 @@ class Effort:
 
 SMALL_IMAGES = Effort(200, 512, 600, 150, steps=50, targets=9, own_guard_images=2000, check_images=32)
 # Chosen so that a report on 224 px photos takes at most three times the classifier passes of fitting on 700.
-PHOTOS = Effort(32, 64, 120, 30, steps=20, targets=2, own_guard_images=100, check_images=3)
+PHOTOS = Effort(32, 64, 200, 30, steps=20, targets=2, own_guard_images=100, check_images=3)
 MIN_SMALL_CHUNK = 128  # images of up to about 90 pixels a side
 
 

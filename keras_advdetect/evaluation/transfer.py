@@ -6,7 +6,9 @@ import numpy as np
 
 from keras_advdetect import attacks as a
 from keras_advdetect import detectors
+from keras_advdetect.backend.cache import clear_cache
 from keras_advdetect.data import ImageSet
+from keras_advdetect.evaluation.effort import PHOTOS
 from keras_advdetect.evaluation.trials import Budget, Runner, show_budget
 from keras_advdetect.fitting import fit_detectors
 from keras_advdetect.guard import GuardedModel
@@ -33,6 +35,8 @@ def _transfer(runner: Runner, budget: Budget, spare: ImageSet) -> None:
     if len(spare) < MIN_SPARE:
         runner.notes.append(f"No attacker's own guard was fitted: that needs {MIN_SPARE} images beyond those attacked.")
         return
+    if runner.effort is PHOTOS:  # the attacks compiled so far hold memory that fitting needs
+        clear_cache(runner.guard)
     with progress("Fitting the attacker's own guard", None, runner.verbose):
         own = _own_guard(runner, spare)
     # The attack goes on to halfway between the threshold and a typical clean score, since the two guards differ.
