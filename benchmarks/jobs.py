@@ -45,19 +45,18 @@ class Case:
 
 
 def write_pictures(case: Case, data: str, counts: dict[str, int]) -> None:
-    """Folders to fit and to test on. Where the data has too few images, shifted copies make up the number."""
+    """Folders to fit and to test on."""
     shape = kad.Classifier(kad.guard.load(case.model)).input_shape
     images, labels = common.load(data, "train", shape)
-    order, start = np.random.default_rng(0).permutation(len(images)), 0
-    for name, count in counts.items():
-        own = order[start:][: min(count, len(images) * count // sum(counts.values()))]
-        start += len(own)
+    if sum(counts.values()) > len(images):
+        raise ValueError(f"The data has {len(images)} images, and {sum(counts.values())} were asked for.")
+    order = np.random.default_rng(0).permutation(len(images))
+    for name, rows in zip(counts, np.split(order, np.cumsum(list(counts.values()))), strict=False):
         with replacing(case / name) as partial:
-            for index in range(count):
-                shift, row = index // len(own), own[index % len(own)]
-                picture = np.uint8(np.round(255 * np.roll(images[row], shift, 1))).squeeze()
+            for row in rows:
                 (partial / str(labels[row])).mkdir(parents=True, exist_ok=True)
-                Image.fromarray(picture).save(partial / f"{labels[row]}/{index}.png", compress_level=1)
+                picture = Image.fromarray(np.uint8(np.round(255 * images[row])).squeeze())
+                picture.save(partial / f"{labels[row]}/{row}.png", compress_level=1)
 
 
 def one_pass(case: Case) -> float:

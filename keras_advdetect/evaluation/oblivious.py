@@ -27,11 +27,11 @@ def _textbook(runner: Runner, radii: Sequence[float]) -> list[a.Attack]:
         a.FGSM(epsilon),
         *(a.PGD(radius, 10) for radius in radii),
         a.PGD(L2_SHARE * epsilon * math.sqrt(recipe.values), 10, norm=2),
-        a.PGD(L1_SHARE * epsilon * recipe.values, 10, norm=1, early_stop=True, confidence=recipe.lead / 2),
+        a.PGD(L1_SHARE * epsilon * recipe.values, 10, norm=1, early_stop=True, confidence=recipe.margin / 2),
         a.AutoPGD(epsilon / 2, 30, loss="dlr", early_stop=True),
         a.DeepFool(),
         a.CarliniWagner(steps=20),
-        a.CarliniWagner(recipe.lead, 20),
+        a.CarliniWagner(recipe.margin, 20),
         *(a.AveragedPGD(radius, 12, mirror=recipe.mirror) for radius in radii),
         a.Square(epsilon, runner.effort.score_queries, early_stop=True),
     ]

@@ -81,7 +81,7 @@ class Examples:
                     "attack_names", np.full(len(saved["sources"]), "all attacks")
                 ),  # format 1 has none
                 attacks=tuple(attacks),
-                recipe=Recipe(*recipe.values()),
+                recipe=Recipe(*recipe.values()),  # by position, since format 1 has another name for one field
                 fingerprints=saved["fingerprints"],
             )
 
@@ -204,7 +204,7 @@ def _on_files(
         return
     # All get one size, so that the attack compiles once. Only the perturbation is kept, so their shapes hardly matter.
     size = np.clip(first, spec.shape[:2], np.multiply(MAX_FILE_SCALE, spec.shape[:2])).tolist()
-    jpeg = JpegPGD(0.75 * recipe.budget, 85, steps=8, step_size=0.25, confidence=recipe.lead / 2)
+    jpeg = JpegPGD(0.75 * recipe.budget, 85, steps=8, step_size=0.25, confidence=recipe.margin / 2)
     with progress("Attacking files at their own size", len(rows), verbose) as advance:
         files = np.empty((len(rows), *size, spec.unit_shape[2]), np.uint8)
         for picture, file in zip(files, clean.files[rows], strict=True):

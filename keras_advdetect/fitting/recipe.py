@@ -42,14 +42,14 @@ class Recipe:
 
     Attributes:
         scale: About the L∞ budget that fools it on half of the images.
-        lead: Its median logit margin.
+        margin: Its median logit margin.
         values: The number of values in an image.
         mirror: Whether it mostly gives a mirrored image the same class.
         memorised: Whether it seems to have been trained on these images.
     """
 
     scale: float
-    lead: float
+    margin: float
     values: int
     mirror: bool
     memorised: bool
@@ -62,7 +62,7 @@ class Recipe:
         change = spec.to_unit(fooling) - spec.to_unit(images)
         return cls(
             scale=float(np.clip(1.5 * np.median(np.sqrt(np.mean(change**2, (1, 2, 3)))), 0.5 / 255, 0.15)),
-            lead=float(np.median(np.diff(np.sort(logits, 1)[:, -2:]))),
+            margin=float(np.median(np.diff(np.sort(logits, 1)[:, -2:]))),
             values=images[0].size,
             mirror=bool(np.mean(mirrored.argmax(1) == logits.argmax(1)) > 0.7),
             memorised=memorization.memorised(classifier, clean),
@@ -88,7 +88,7 @@ class Recipe:
 
         def draw(share: float, least: float | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             rows = _rows(share, images, rng)
-            margins = self.lead * np.maximum(rng.uniform(-0.7, 1.3, len(rows)), 0) ** 2
+            margins = self.margin * np.maximum(rng.uniform(-0.7, 1.3, len(rows)), 0) ** 2
             return rows, self.budgets(len(rows), rng, least), margins
 
         rows, budgets, _ = draw(0.3)
@@ -120,7 +120,7 @@ class Recipe:
                 name: _log_uniform(value[0], value[1], len(rows), rng) if isinstance(value, tuple) else value
                 for name, value in options.items()
             }
-            confidence = self.lead * rng.random(len(rows)) ** 1.5
+            confidence = self.margin * rng.random(len(rows)) ** 1.5
             return kind.__name__, kind(**drawn, steps=8, step_size=0.25, confidence=confidence, quantize=True), rows
 
         def scales(low: float, high: float) -> tuple[float, float]:

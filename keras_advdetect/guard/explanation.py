@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras_advdetect.backend import frozen
 from keras_advdetect.backend.cache import cached
 from keras_advdetect.backend.types import Tensor
+from keras_advdetect.components.denoiser import BROAD
 from keras_advdetect.data import pictures
 from keras_advdetect.files import PathLike, replacing
 from keras_advdetect.guard.decision import CERTAIN
@@ -39,8 +40,8 @@ class Explanation:
         detector_scores: Each detector's part of the score, by its name. The image is flagged when they add up to more
             than `threshold`.
         picture: The image in 8 bits, `(H, W, C)`.
-        heatmap: `(H, W)` in [0, 1]: how much the fine detail at each place does for the classifier's answer, against
-            the next likeliest class. It shows a patch well. Other attacks are spread over the picture.
+        heatmap: `(H, W)` in [0, 1]: how much the suspected perturbation at each place does for the classifier's
+            answer. It shows a patch well. Other attacks are spread over the picture.
     """
 
     is_adversarial: bool
@@ -96,8 +97,8 @@ class Explanation:
     def _where(self) -> str:
         ninths = [cell.sum() for band in np.array_split(self.heatmap, 3) for cell in np.array_split(band, 3, 1)]
         if (share := max(ninths) / max(sum(ninths), 1e-12)) < CONCENTRATED:
-            return "The detail behind the classifier's answer is spread over the picture."
-        return f"{share:.0%} of the detail behind the classifier's answer is at the {REGIONS[np.argmax(ninths)]}."
+            return "The suspected perturbation is spread over the picture."
+        return f"{share:.0%} of the suspected perturbation's effect is at the {REGIONS[np.argmax(ninths)]}."
 
     def _figure(self) -> Any:
         from matplotlib.figure import Figure  # noqa: PLC0415 - Matplotlib is slow to import
@@ -108,7 +109,7 @@ class Explanation:
         image.imshow(self.picture if self.picture.shape[2] == 3 else self.picture[..., 0], "gray", vmin=0, vmax=255)
         where.imshow(self.picture.mean(2), "gray", vmin=0, vmax=255)
         where.imshow(self.heatmap, "inferno", alpha=0.7, vmin=0, vmax=1)
-        for axes, title in ((image, "The image"), (where, "Detail behind the answer")):
+        for axes, title in ((image, "The image"), (where, "Suspected perturbation")):
             axes.set_title(title)
             axes.axis("off")
         values = np.nan_to_num([*self.detector_scores.values(), sum(self.detector_scores.values())])
@@ -145,14 +146,19 @@ def explain(guard: Any, image: Any) -> Explanation:
 
 
 def _heatmap_function(guard: Any) -> Any:
-    """Gradient times detail: to first order, how much the logit margin would move if that detail were blurred away."""
+    """Gradient times perturbation: to first order, how much the logit margin would move if it were taken out."""
     network, spec = guard.classifier.network, guard.card.pixels
     logits_of, window = frozen.live(network.input, network.output["logits"]), max(min(spec.shape[:2]) // 32 * 2 + 1, 3)
+
+    def perturbation(unit: Tensor) -> Tensor:
+        if any(part.name == BROAD.name for part in guard.layers):
+            return guard.get_layer(BROAD.name)(unit)["estimate"]
+        return unit - tf.nn.avg_pool2d(unit, 3, 1, "SAME")  # with no denoiser, all fine detail is suspect
 
     def heatmap(images: Tensor, direction: Tensor) -> Tensor:
         unit = spec.to_unit(images)
         (gradient,) = tf.gradients(logits_of(spec.from_unit(unit)), unit, direction, unconnected_gradients="zero")
-        effect = tf.reduce_sum(tf.abs(gradient * (unit - tf.nn.avg_pool2d(unit, 3, 1, "SAME"))), 3, keepdims=True)
+        effect = tf.reduce_sum(tf.abs(gradient * perturbation(unit)), 3, keepdims=True)
         return tf.nn.avg_pool2d(effect, window, 1, "SAME")[0, ..., 0]
 
     return tf.function(heatmap, autograph=False)

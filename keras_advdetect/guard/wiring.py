@@ -15,9 +15,6 @@ from keras_advdetect.components.denoiser import Denoiser
 from keras_advdetect.components.views import Transform, View
 from keras_advdetect.data.input_spec import InputSpec
 from keras_advdetect.detectors.base import Activations, Score, ViewActivations
-from keras_advdetect.guard.decision import CERTAIN
-
-__all__ = ["CERTAIN", "SharedParts", "detect"]
 
 
 @dataclasses.dataclass(frozen=True)
