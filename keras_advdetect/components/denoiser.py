@@ -23,6 +23,7 @@ from keras_advdetect.components.whitening import GREY_LEVEL, DepthToSpace, LogEn
 
 LARGE = 64 * 64  # pixels. A larger image gives more evidence, and leaves less time for each pixel
 MIN_STEPS = 100
+SPARSE = 0.2  # a perturbation of a smaller share of the pixels shows as specks, in whichever components it lies
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Denoiser:
         widths: The number of channels at full resolution, at a half, and so on. Zero skips a resolution.
         large_widths: The same, for images of more than 64x64 pixels.
         attack_share: The share of the attacks that it learns from, starting with those most visible in the pixels.
+            Sparse ones come on top of that.
         scored: Whether it also learns a score, which tells attacks from noise and other corruptions.
         products: Whether it multiplies components, and so can use that colour and brightness share their edges.
         batch_size: Attacked crops in each step.
@@ -63,7 +65,8 @@ class Denoiser:
         bases = _bases(crops.clean, len(widths), rng)
         if self.attack_share < 1:
             visibility = bases[0].visibility(crops.perturbations)
-            crops = crops.with_attacks(visibility >= np.quantile(visibility, 1 - self.attack_share))
+            sparse = np.mean(np.abs(crops.perturbations) > GREY_LEVEL / 4, (1, 2, 3)) < SPARSE
+            crops = crops.with_attacks(sparse | (visibility >= np.quantile(visibility, 1 - self.attack_share)))
         # The network is convolutional, so it learns on crops, and its weights then serve the whole image.
         learner, whole = (
             self._network(each, widths, bases, 1 if large else 3, rng) for each in (crops.clean.shape[1:], shape)
