@@ -19,7 +19,7 @@ lint: $(VENV)/ready
 	$(VENV)/bin/lint-imports
 
 test-tfx: $(TFX_VENV)/ready
-	$(TFX_VENV)/bin/python -m pytest tests/test_backend.py tests/pipeline
+	$(TFX_VENV)/bin/python -m pytest -n 2 --dist loadfile tests/test_backend.py tests/pipeline
 
 $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)

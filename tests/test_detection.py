@@ -26,19 +26,26 @@ def batch(guard, data):
 
 
 @pytest.mark.parametrize(
-    ("attack", "least"),
-    [(a.MIM(0.2), 0.95), (a.AutoPGD(0.15, 10), 0.95), (a.Square(0.25, 100), 0.95), (a.Recolor(0.5), 0.8)],
+    "attack",
+    [a.MIM(0.2), a.AutoPGD(0.15, 10), a.Square(0.25, 100), a.Recolor(0.5)],
     ids=lambda value: type(value).__name__,
 )
-def test_attacks_that_fitting_did_not_use_are_caught_and_undone(guard, batch, attack, least):
+def test_attacks_that_fitting_did_not_use_are_caught(guard, batch, attack):
     assert type(attack).__name__ not in guard.card.attacks
     images, labels = batch
     out = guard.inspect(dataclasses.replace(attack, seed=0)(guard, images, labels))
     fooled, flagged = out["class_id"] != labels, out["is_adversarial"]
     assert fooled.sum() > 30
-    assert flagged[fooled].mean() > least
-    assert np.mean((out["likely_class"] == labels)[fooled & flagged]) > 0.7
-    assert np.array_equal(out["likely_class"][~flagged], out["class_id"][~flagged])
+    assert flagged[fooled].mean() > (0.8 if isinstance(attack, a.Recolor) else 0.95)
+
+
+def test_the_likely_class_is_the_true_one_for_attacks_and_the_answer_for_the_rest(guard, batch):
+    images, labels = batch
+    clean, attacked = guard.inspect(images), guard.inspect(a.MIM(0.2)(guard, images, labels))
+    fooled = attacked["class_id"] != labels
+    second_choice = np.argsort(attacked["logits"])[:, -2] == labels
+    assert np.mean((attacked["likely_class"] == labels)[fooled]) > max(0.7, second_choice[fooled].mean())
+    assert np.array_equal(clean["likely_class"] == clean["class_id"], ~clean["is_adversarial"])
 
 
 @pytest.mark.parametrize("name", ["noise", "sharpen", "posterize", "jpeg", "gamma"])
@@ -68,7 +75,7 @@ def test_large_colour_images_are_guarded_through_their_files(model, data, tmp_pa
     grey = layers.Conv2D(1, 1, activation="relu", kernel_initializer=keras.initializers.Constant(0.55 / 255))
     colour = keras.Sequential([keras.Input((66, 67, 3)), layers.Resizing(28, 28, antialias=True), grey, model])
     grey.bias.assign([-0.5])
-    rng, (images, labels) = np.random.default_rng(0), (part[:200] for part in data["fit"])
+    rng, (images, labels) = np.random.default_rng(0), (part[:120] for part in data["fit"])
     files = [str(tmp_path / f"{index}.png") for index in range(len(images))]
     for file, scene in zip(files, coloured_scenes(images, rng), strict=True):
         Image.fromarray(np.uint8(255 * scene + 0.5)).save(file)

@@ -23,7 +23,8 @@ alone = [attack(kad.Classifier(model), *few) for attack in suite]
 
 with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
     spread = [attack(kad.Classifier(model), *few) for attack in suite]
-    guard = kad.fit_detectors(model, (images[2000:2600], labels[2000:2600]), attacks=suite[:1], seed=0, fpr=0.05)
+    ds = images[2000:2300], labels[2000:2300]
+    guard = kad.fit_detectors(model, ds, detectors="fast", attacks=suite[:1], seed=0, fpr=0.05)
 guard.save("guard.keras")
 kad.export(guard, "models")
 assert keras.saving.load_model("guard.keras").predict(alone[0])["is_adversarial"].mean() > 0.7

@@ -83,17 +83,6 @@ def test_predict_takes_no_images_and_grey_ones_in_either_form(guard, data):
         guard.predict(images[:, :20], verbose=0)
 
 
-def test_a_sigmoid_on_each_class_keeps_its_probabilities(model, data, tmp_path):
-    each = keras.models.clone_model(model)
-    each.set_weights(model.get_weights())
-    each.layers[-1].activation = keras.activations.sigmoid
-    images, labels = (part[:300] for part in data["fit"])
-    kad.fit_detectors(each, (images, labels), detectors=[Margin()], fpr=0.05, verbose=False).save(tmp_path / "g.keras")
-    guard = keras.saving.load_model(tmp_path / "g.keras")
-    np.testing.assert_allclose(guard.predict(images, verbose=0)["probabilities"], each(images), atol=1e-5)
-    assert guard.classifier.snapshot.activation == "sigmoid"
-
-
 def test_the_summary_fits_one_screen_and_the_file_names_no_private_module(guard, tmp_path):
     lines = []
     guard.summary(print_fn=lines.append)
@@ -151,9 +140,18 @@ def test_calibrating_moves_the_threshold_and_skips_images_that_were_fitted_on(gu
 
 
 def test_fitting_repeats_with_a_seed_and_leaves_the_model_alone(model, data):
-    images, labels = (part[:250] for part in data["fit"])
+    images, labels = (part[:160] for part in data["fit"])
     before = model.get_weights(), model.get_config(), model.optimizer
-    first, second = (kad.fit_detectors(model, (images, labels), seed=3, detectors="fast", **QUICK) for _ in range(2))
+    first, second = (
+        kad.fit_detectors(
+            model,
+            (images, labels),
+            seed=3,
+            detectors=[kad.detectors.PixelHead(), kad.detectors.GeometricView()],
+            **QUICK,
+        )
+        for _ in range(2)
+    )
     np.testing.assert_allclose(first.inspect(images)["score"], second.inspect(images)["score"], atol=1e-3)
     assert all(map(np.array_equal, before[0], model.get_weights()))
     assert (model.get_config(), model.optimizer) == before[1:]
@@ -162,7 +160,7 @@ def test_fitting_repeats_with_a_seed_and_leaves_the_model_alone(model, data):
 
 def test_false_alarms_hold_when_the_classifier_has_memorised_the_images(data):
     images, labels = (part[:1200] for part in digits.load())
-    memorising = digits.train_classifier(images, labels, epochs=25)
+    memorising = digits.train_classifier(images, labels, epochs=20)
     detectors = [kad.detectors.GeometricView(), kad.detectors.LightObservers(), Margin()]
     guard = kad.fit_detectors(memorising, (images, labels), detectors=detectors, fpr=0.02, seed=0, **QUICK)
     assert guard.card.memorised

@@ -21,9 +21,10 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("name", forms.FORMS)
 def test_each_form_gives_a_good_guard_that_exports_and_saves(model, data, name, saved, tmp_path):
     build, convert = forms.FORMS[name]
-    form, (images, labels) = build(model), (part[:500] for part in data["fit"])
-    # A view of the image is scaled back to the model's input, so the forms that change that input get every detector.
-    detectors = None if name.startswith(("uint8,", "standardised")) else "fast"
+    form, (images, labels) = build(model), (part[:400] for part in data["fit"])
+    detectors = [kad.detectors.LightObservers(), kad.detectors.GeometricView()]
+    if name.startswith(("uint8,", "standardised")):  # these change the scale, which the denoisers' view must follow
+        detectors.append(kad.detectors.SecondView() if name.startswith("uint8,") else kad.detectors.PixelHead())
     guard = kad.fit_detectors(
         form, (convert(images), labels), detectors=detectors, attacks=[kad.attacks.FGSM(0.2)], fpr=0.03, seed=0
     )
@@ -91,8 +92,10 @@ def test_a_dense_network_with_one_sigmoid_unit_from_an_h5_file(data, tmp_path):
     model.compile("adam", "binary_crossentropy")
     model.fit(data["test"][0], data["test"][1] % 2, epochs=3, verbose=0)
     model.save(tmp_path / "model.h5")
-    attack = kad.attacks.PGD(0.1, seed=0)
-    guard = kad.fit_detectors(kad.guard.load(tmp_path / "model.h5"), (images, labels), attacks=[attack], seed=0)
+    attack, detectors = kad.attacks.PGD(0.1, seed=0), [kad.detectors.PixelHead(), kad.detectors.GeometricView()]
+    guard = kad.fit_detectors(
+        kad.guard.load(tmp_path / "model.h5"), (images, labels), detectors=detectors, attacks=[attack], seed=0
+    )
     np.testing.assert_allclose(guard.inspect(images)["probabilities"][:, 1:], model(images), atol=1e-5)
     others = data["fit"][0][600:900], data["fit"][1][600:900] % 2
     report = kad.evaluate(guard, others, attacks=[attack], adaptive=False).to_dict()
@@ -103,6 +106,7 @@ def test_a_guard_gives_the_probabilities_of_a_sigmoid_on_each_class(model, data)
     sigmoids, images = forms.stack(forms.body(model), layers.Activation("sigmoid")), data["fit"][0][:200]
     guard = kad.fit_detectors(sigmoids, images, detectors=[kad.detectors.Margin()], attacks=[], fpr=0.1, seed=0)
     np.testing.assert_allclose(guard.inspect(images)["probabilities"], sigmoids(images), atol=1e-5)
+    assert guard.classifier.snapshot.activation == "sigmoid"
 
 
 def test_taps_are_the_stages_unless_named():

@@ -28,6 +28,7 @@ MIN_ALARMS = 20  # a lower rate reads more images, so that this many lie above t
 MAX_OUTLIERS = 0.2  # a larger share is more likely another kind of picture than a few attacks, so it is refused
 MIN_DETECTION_KEPT = 0.25  # of what a calibrated guard detects. Images that would leave less are refused
 KEEP_ADVICE = "If they are clean, calibrate with `keep_outliers=True` (`--keep-outliers`)."
+LIKE_ATTACKS = 0.25  # an outlier scores above this share of the attacks that were held out in fitting
 ROUNDING = 1e-5  # the last bits of a score differ between batches and exports
 
 
@@ -96,6 +97,9 @@ def calibrate_on(
     scores, fence = np.where(found["score"] < CERTAIN, found["detector_scores"].sum(1), np.inf), math.inf
     if fpr is not None and len(guard.card.detectors) > 1 and not keep_outliers:  # a lone score has no known tail
         fence = calibration.outlier_fence(scores, fpr)
+        # A clean tail can be heavier than the fit expects, so an outlier must also score as high as real attacks do.
+        if len(attacks := _attack_scores(guard)):
+            fence = max(fence, float(np.quantile(attacks, LIKE_ATTACKS)))
     kept = _without_outliers(scores, fence, fpr)
     usable, scores = (clean, scores) if kept.all() else (clean[kept], scores[kept])
     if not keep_outliers:
@@ -162,10 +166,13 @@ def _without_outliers(scores: np.ndarray, fence: float, fpr: float | None) -> np
     return kept
 
 
+def _attack_scores(guard: GuardedModel) -> np.ndarray:
+    return np.array([score for _, each in guard.card.attack_scores for score in each])
+
+
 def _check_detection_survives(guard: GuardedModel, scores: np.ndarray) -> None:
     """Where attacks are too many to stand out from the rest, the attacks held out in fitting still show the harm."""
-    card = guard.card
-    attacks = np.array([score for _, each in card.attack_scores for score in each])
+    card, attacks = guard.card, _attack_scores(guard)
     if not card.fpr or not len(attacks) or not len(scores):
         return
     moved = np.quantile(np.minimum(scores, CERTAIN), 1 - card.fpr)  # at the old rate, so that only the images differ

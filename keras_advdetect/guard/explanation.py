@@ -5,6 +5,7 @@ import dataclasses
 import html
 import io
 import os
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +105,7 @@ class Explanation:
         from matplotlib.figure import Figure  # noqa: PLC0415 - Matplotlib is slow to import
 
         figure = Figure((10, 3.6), layout="constrained")
-        figure.suptitle(str(self).splitlines()[0], parse_math=False, wrap=True)
+        figure.suptitle(textwrap.fill(str(self).splitlines()[0], 110), parse_math=False)
         image, where, detectors = figure.subplots(1, 3)
         image.imshow(self.picture if self.picture.shape[2] == 3 else self.picture[..., 0], "gray", vmin=0, vmax=255)
         where.imshow(self.picture.mean(2), "gray", vmin=0, vmax=255)
