@@ -33,6 +33,8 @@ def main() -> None:
         out = guard.inspect(attack(own, images, labels))
         rates[f"aiming {share:.0%} of the way to a clean score"] = (out["class_id"] != labels) & ~out["is_adversarial"]
     rates["the better of the two"] = np.any(list(rates.values()), 0)
+    out = guard.inspect(kad.attacks.WeightedPGD(args.epsilon, quantize=True)(guard, images, labels))
+    rates["with our guard's own gradients, for comparison"] = (out["class_id"] != labels) & ~out["is_adversarial"]
     rows = [(name, Rate.of(passed)) for name, passed in rates.items()]
     common.publish(folder / "table.md", common.table(["attack", "past the guard"], rows))
 

@@ -21,10 +21,9 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("name", forms.FORMS)
 def test_each_form_gives_a_good_guard_that_exports_and_saves(model, data, name, saved, tmp_path):
     build, convert = forms.FORMS[name]
-    form, (images, labels) = build(model), (part[:400] for part in data["fit"])
-    detectors = [kad.detectors.LightObservers(), kad.detectors.GeometricView()]
-    if name.startswith(("uint8,", "standardised")):  # these change the scale, which the denoisers' view must follow
-        detectors.append(kad.detectors.SecondView() if name.startswith("uint8,") else kad.detectors.PixelHead())
+    form, (images, labels) = build(model), (part[:500] for part in data["fit"])
+    # A view of the image is scaled back to the model's input, so a form that changes that input gets every detector.
+    detectors = None if name.startswith("uint8,") else "fast"
     guard = kad.fit_detectors(
         form, (convert(images), labels), detectors=detectors, attacks=[kad.attacks.FGSM(0.2)], fpr=0.03, seed=0
     )
