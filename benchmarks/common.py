@@ -3,7 +3,6 @@
 import argparse
 import json
 import multiprocessing
-import resource
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -48,8 +47,9 @@ def side_by_side(runs: dict[Any, Callable[[], object]], repeats: int) -> dict[An
 
 
 def peak_memory() -> float:
-    """Of this process so far, in GiB."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    """Of this process so far, in GiB. `getrusage` would also count the process that started it."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) / 2**20
 
 
 def apart(run: Callable[..., Any], *args: Any) -> tuple[Any, float]:
