@@ -64,3 +64,9 @@ def auroc(clean: np.ndarray, attacked: np.ndarray) -> float:
     clean = np.sort(clean)
     below = np.searchsorted(clean, attacked, "left") + np.searchsorted(clean, attacked, "right")
     return float(below.mean() / (2 * len(clean)))
+
+
+def logit_margins(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """How far each label's logit is above the highest other one. It is negative where the classifier is wrong."""
+    own = np.arange(logits.shape[1]) == labels[:, None]
+    return logits[own] - np.where(own, -np.inf, logits).max(1)

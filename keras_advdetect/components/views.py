@@ -18,6 +18,7 @@ from keras_advdetect.backend.types import Tensor
 from keras_advdetect.components.crops import rms
 from keras_advdetect.components.denoiser import BROAD, FINE, Denoiser
 from keras_advdetect.components.training_set import TrainingSet
+from keras_advdetect.metrics import logit_margins
 
 Estimates = Mapping[Denoiser, dict[str, KerasTensor]]  # the outputs of each denoiser
 Transform = Callable[[KerasTensor, Estimates], KerasTensor]
@@ -103,8 +104,7 @@ def _true_margin(training: TrainingSet, move: "Shift") -> float:
     """The true class's mean logit margin on some originals, once they are moved."""
     count = max(chunk_size(training.spec.shape), 32)
     logits = training.classifier.predict(training.spec.from_unit(move(training.originals[:count]).numpy()))
-    true = np.arange(logits.shape[1]) == training.labels[:count, None]
-    return float(np.mean(logits[true] - np.where(true, -np.inf, logits).max(1)))
+    return float(np.mean(logit_margins(logits, training.labels[:count])))
 
 
 @keras.saving.register_keras_serializable("keras_advdetect")

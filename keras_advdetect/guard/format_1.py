@@ -12,6 +12,7 @@ from keras import KerasTensor, ops
 
 from keras_advdetect.backend.types import Tensor
 from keras_advdetect.components.fusion import ScoreFusion
+from keras_advdetect.components.whitening import LogEnergy
 from keras_advdetect.data.input_spec import InputSpec
 from keras_advdetect.detectors.margin import LogitMargins
 from keras_advdetect.guard.decision import CERTAIN, likely_class, runner_up
@@ -61,11 +62,8 @@ class Unblock(keras.Layer):
 
 
 @keras.saving.register_keras_serializable("keras_advdetect")
-class Energy(keras.Layer):
-    """The logarithm of each component's energy, so that edges do not drown faint changes."""
-
-    def call(self, components: Tensor) -> Tensor:
-        return ops.log1p(4 * components * components) - 1
+class Energy(LogEnergy):
+    """Format 1's logarithm of each component's energy."""
 
 
 @keras.saving.register_keras_serializable("keras_advdetect")

@@ -10,6 +10,7 @@ from keras_advdetect.backend.batching import chunk_size
 from keras_advdetect.classifier.classifier import Classifier
 from keras_advdetect.data import corruptions
 from keras_advdetect.data.image_set import ImageSet
+from keras_advdetect.metrics import logit_margins
 
 LOW_MARGIN = 0.1  # of the median logit margin: below it, the classifier is wrong or unsure
 RATIO = 3.5  # warping makes low margins two or three times as common among new images, and more among training images
@@ -26,17 +27,12 @@ def memorised(classifier: Classifier, clean: ImageSet, logits: np.ndarray | None
     """Whether warping the images makes low margins far more common. Passing their `logits` saves a pass."""
     clean = clean[: PROBE_CHUNKS * chunk_size(clean.spec.shape)]
     logits = classifier.predict(clean.images) if logits is None else logits[: len(clean)]
-    margins = _logit_margins(logits, clean.labels)
+    margins = logit_margins(logits, clean.labels)
     low, rng = LOW_MARGIN * np.median(margins), np.random.default_rng(0)
     allowed, left = RATIO * (np.sum(margins < low) + 1) - 1, len(clean)
     for part in clean.parts():
         if not 0 <= allowed < left:  # the rest cannot change the answer
             break
-        allowed -= np.sum(_logit_margins(classifier.predict(warped(part, rng)), part.labels) < low)
+        allowed -= np.sum(logit_margins(classifier.predict(warped(part, rng)), part.labels) < low)
         left -= len(part)
     return bool(allowed < 0)
-
-
-def _logit_margins(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    own = np.arange(logits.shape[1]) == labels[:, None]
-    return logits[own] - np.where(own, -np.inf, logits).max(1)
