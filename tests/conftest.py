@@ -2,6 +2,7 @@ import os
 
 os.environ["NO_GCE_CHECK"] = "true"
 
+import keras
 import numpy as np
 import pytest
 from PIL import Image
@@ -10,6 +11,12 @@ import keras_advdetect as kad
 from keras_advdetect import digits
 
 NAMES = ["=1+1", "<img src=x id=injected>", "deux é", *(f"n{digit}" for digit in range(3, 10))]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A model that a test builds gets the same weights in every run, whichever tests came before."""
+    keras.utils.set_random_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,10 @@ import tensorflow as tf
 from keras_advdetect.attacks import norms
 from keras_advdetect.attacks.base import Amount, Attack, gradient_of
 from keras_advdetect.attacks.budgeted import SAFETY, BudgetedAttack
-from keras_advdetect.attacks.loop import State, iterate, per_image, select
+from keras_advdetect.attacks.loop import State, iterate, per_image
 from keras_advdetect.attacks.square import Square
 from keras_advdetect.attacks.victim import Target, Victim
+from keras_advdetect.backend.batching import select
 from keras_advdetect.backend.types import Tensor
 
 # Adam's decay rates, lower than usual because a run has only some 50 steps.

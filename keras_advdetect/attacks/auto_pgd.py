@@ -8,8 +8,9 @@ import tensorflow as tf
 from keras_advdetect.attacks import norms
 from keras_advdetect.attacks.base import Amount, gradient_of
 from keras_advdetect.attacks.budgeted import SAFETY, LossAttack
-from keras_advdetect.attacks.loop import State, iterate, select
+from keras_advdetect.attacks.loop import State, iterate
 from keras_advdetect.attacks.victim import Victim
+from keras_advdetect.backend.batching import select
 from keras_advdetect.backend.types import Tensor
 
 # The paper's settings. At each of these shares of the run, the step is halved if the loss has stopped rising.

@@ -51,5 +51,5 @@ class AveragedPGD(MIM):
         border = [(0, 0), (self.shift, self.shift), (self.shift, self.shift), (0, 0)]
         moved = tf.slice(tf.pad(images, border, "SYMMETRIC"), (0, top, left, 0), (-1, height, width, -1))
         if self.mirror:
-            moved = tf.where(seed[0] % 2 == 0, moved, moved[:, :, ::-1])
+            moved = tf.where(seed[0] % 2 == 0, moved, tf.reverse(moved, [2]))
         return super().objective(victim, tf.ensure_shape(moved, images.shape), state, seed)

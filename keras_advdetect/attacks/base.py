@@ -203,7 +203,7 @@ class Attack(abc.ABC):
         design = [
             item for item in vars(self).items() if item[0] not in (*self.AMOUNTS, *self.COUNTS, *self.IMAGES, "seed")
         ]
-        key = (type(self), *design, spec.shape, spec.bounds, target.weights, strategy)
+        key = (type(self), *design, spec.shape, spec.bounds, target.weights, target.rough, strategy)
         trace = functools.partial(self._trace, target, spec, strategy)
         return cached(target.owner, key, lambda: PreferXLA(trace) if accelerated() else trace(False))
 

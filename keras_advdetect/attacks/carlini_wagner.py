@@ -8,8 +8,9 @@ import tensorflow as tf
 from keras_advdetect.attacks import norms
 from keras_advdetect.attacks.base import Amount, Attack, gradient_of
 from keras_advdetect.attacks.budgeted import SAFETY
-from keras_advdetect.attacks.loop import State, iterate, per_image, select
+from keras_advdetect.attacks.loop import State, iterate, per_image
 from keras_advdetect.attacks.victim import Victim
+from keras_advdetect.backend.batching import select
 from keras_advdetect.backend.types import Tensor
 from keras_advdetect.data.input_spec import to_8_bits
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from keras_advdetect.backend.batching import select
 from keras_advdetect.backend.devices import accelerated
 from keras_advdetect.backend.types import Tensor
 
@@ -45,8 +46,3 @@ def _step_unfinished(step: Callable[[State, Tensor], State], state: State, index
 def per_image(values: Tensor) -> Tensor:
     """`(N,)` values in a shape that broadcasts over images."""
     return values[:, None, None, None]
-
-
-def select(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    """Whole rows from `chosen` where `condition` holds, else from `other`."""
-    return tf.raw_ops.Select(condition=condition, x=chosen, y=other)

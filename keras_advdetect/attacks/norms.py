@@ -5,7 +5,8 @@ import math
 import tensorflow as tf
 from cleverhans.tf2.utils import clip_eta, optimize_linear
 
-from keras_advdetect.attacks.loop import per_image, select
+from keras_advdetect.attacks.loop import per_image
+from keras_advdetect.backend.batching import select
 from keras_advdetect.backend.types import Tensor
 from keras_advdetect.data.input_spec import to_8_bits
 

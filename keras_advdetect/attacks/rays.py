@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from keras_advdetect.attacks import norms
 from keras_advdetect.attacks.budgeted import SAFETY, BudgetedAttack
-from keras_advdetect.attacks.loop import State, iterate, per_image, select
+from keras_advdetect.attacks.loop import State, iterate, per_image
 from keras_advdetect.attacks.victim import Victim
+from keras_advdetect.backend.batching import select
 from keras_advdetect.backend.types import Tensor
 
 # The radius is found to within this share of itself. Each halving costs one more query for each better direction.

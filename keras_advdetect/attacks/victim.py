@@ -24,11 +24,13 @@ class Target:
         guard: The guard around the classifier, if there is one.
         weights: `"constant"` runs fastest. `"shared"` compiles in a fifth of the time and memory, which suits many
             short attacks. `"live"` reads the variables on every call, for a model that is still being trained.
+        rough: Whether the model may run in bfloat16, for attacks that are only learned from.
     """
 
     classifier: Classifier
     guard: keras.Model | None = None
     weights: Literal["constant", "shared", "live"] = "constant"
+    rough: bool = False
 
     @classmethod
     def of(cls, model: Any) -> "Target":
@@ -55,7 +57,8 @@ class Target:
         """A part of the model's graph as a function, which holds its weights as `weights` says."""
         if self.weights == "live":
             return frozen.live(inputs, outputs)
-        return frozen.freeze(inputs, outputs, hold=frozen.shared if self.weights == "shared" else tf.constant)
+        hold = frozen.shared if self.weights == "shared" else tf.constant
+        return frozen.freeze(inputs, outputs, hold=hold, rough=self.rough)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ from keras import KerasTensor
 
 from keras_advdetect.backend import frozen
 from keras_advdetect.backend.devices import accelerated
+from keras_advdetect.backend.types import Tensor
 from keras_advdetect.progress import Advance
 
 
@@ -39,14 +40,24 @@ def padded(rows: np.ndarray, size: int) -> np.ndarray:
     return rows[np.minimum(np.arange(size), len(rows) - 1)]
 
 
-def batched(images: KerasTensor, outputs: Any, shape: Sequence[int] | None = None) -> Callable[..., Any]:
-    """Compile the graph from `images` to `outputs`, on live weights: freezing costs more than a pass over a sample.
+def select(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """Whole rows from `chosen` where `condition` holds, else from `other`. A broadcast `tf.where` is far slower."""
+    return tf.raw_ops.Select(condition=condition, x=chosen, y=other)
+
+
+def batched(
+    images: KerasTensor, outputs: Any, shape: Sequence[int] | None = None, rough: bool = False
+) -> Callable[..., Any]:
+    """Compile the graph from `images` to `outputs`: on live weights, or frozen and `rough` as `frozen.freeze` says.
 
     The result takes an array, or a count and a function from a slice to that part of the images.
     """
     shape = shape or images.shape[1:]
-    function = tf.function(frozen.live(images, outputs), autograph=False)
-    function, size = function.get_concrete_function(tf.TensorSpec((None, *shape))), batch_size(shape)
+    graph = frozen.freeze(images, outputs, hold=frozen.shared, rough=True) if rough else frozen.live(images, outputs)
+    function, size = (
+        tf.function(graph, autograph=False).get_concrete_function(tf.TensorSpec((None, *shape))),
+        batch_size(shape),
+    )
 
     def run(source: Any, read: Callable[[slice], np.ndarray] | None = None, on_batch: Advance | None = None) -> Any:
         count, read = (source, read) if read else (len(source), source.__getitem__)

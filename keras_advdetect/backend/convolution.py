@@ -8,7 +8,7 @@ neighbouring input pixels gets its gradient from a short window of outputs, thro
 block. That is a convolution over the outputs, with one channel for each pixel and channel of the block.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -16,11 +16,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advdetect.backend import internals
-from keras_advdetect.backend.devices import accelerated
+from keras_advdetect.backend.devices import accelerated, bfloat16_pays
 from keras_advdetect.backend.types import Tensor
 
 Padding = tuple[tuple[int, int], tuple[int, int]]
 Hold = Callable[[Any], Tensor]  # makes a tensor of a kernel
+
+MAX_IMAGE_CHANNELS = 4
 
 
 def padding_of(layer: keras.layers.Conv2D, shape: tf.TensorShape) -> Padding | None:
@@ -62,18 +64,56 @@ def backward(
     return blocks if block == 1 else tf.nn.depth_to_space(blocks, block)[:, : shape[1], : shape[2]]
 
 
-def in_training(layer: keras.layers.Conv2D, x: Tensor) -> Tensor:
-    """Call a layer whose weights need gradients too."""
-    if accelerated() or (padding := padding_of(layer, x.shape)) is None:
-        return layer(x)
-    kernel = tf.convert_to_tensor(layer.kernel)
+def suits_bfloat16(kernel_shape: Sequence[int]) -> bool:
+    """Whether a kernel does enough for each value to repay a cast. Pixels are never cast: they need all of 8 bits."""
+    height, width, channels, filters = kernel_shape
+    return channels > MAX_IMAGE_CHANNELS and height * width * channels * filters >= 32 * (channels + filters)
+
+
+def is_mostly_padding(kernel_shape: Sequence[int], shape: tf.TensorShape) -> bool:
+    """Whether the input has at most half the kernel's pixels, as in the last stage of a network for small images."""
+    return 2 * shape[1] * shape[2] <= kernel_shape[0] * kernel_shape[1]
+
+
+def as_product(x: Tensor, kernel: np.ndarray, bias: np.ndarray, stride: int, padding: Padding, hold: Hold) -> Tensor:
+    """The convolution as one matrix from all input pixels to all outputs, which spends nothing on the padding."""
+    entries = []
+    for size, pixels, (before, after) in zip(kernel.shape[:2], x.shape[1:3], padding, strict=True):
+        joining = np.arange(pixels) + before - np.arange(0, pixels + before + after - size + 1, stride)[:, None]
+        entries.append(np.where((joining >= 0) & (joining < size), joining, size))
+    matrix = _block_kernel(kernel, *entries)
+    rows, columns, filters, values = matrix.shape
+    product = tf.reshape(x, (-1, values)) @ hold(matrix.reshape(-1, values).T)
+    return tf.reshape(tf.nn.bias_add(product, np.tile(bias, rows * columns)), (-1, rows, columns, filters))
+
+
+def training_step(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    """For `graph.replay`: call an operation in training mode, and a convolution in the way that learns fastest."""
+    if type(operation) is keras.layers.Conv2D and operation.trainable and not accelerated():
+        x = args[0]
+        if (padding := padding_of(operation, x.shape)) is not None:
+            result = _trainable(operation, x, padding)
+            return operation.activation(tf.nn.bias_add(result, operation.bias) if operation.use_bias else result)
+    return operation(*args, **kwargs | {"training": True} if isinstance(operation, keras.Layer) else kwargs)
+
+
+def _trainable(layer: keras.layers.Conv2D, x: Tensor, padding: Padding) -> Tensor:
+    """A convolution whose kernel needs a gradient too."""
+    kernel, stride = tf.convert_to_tensor(layer.kernel), layer.strides[0]
+    if kernel.shape[:2] == (1, 1) and stride == 1:
+        return tf.reshape(tf.reshape(x, (-1, x.shape[3])) @ kernel[0, 0], (-1, *x.shape[1:3], kernel.shape[3]))
+    if internals.uses_onednn():
+        # On small maps, the kernel's gradient is no faster in bfloat16.
+        rough = bfloat16_pays() and suits_bfloat16(kernel.shape) and x.shape[1] * x.shape[2] >= 64
+        x, kernel = (tf.cast(each, tf.bfloat16 if rough else tf.float32) for each in (x, kernel))
+        # oneDNN's gradients take padding only by its name.
+        return tf.cast(tf.nn.conv2d(x, kernel, stride, layer.padding.upper()), tf.float32)
 
     @internals.custom_gradient
     def attach(result: Tensor, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Any]]:
-        return result, lambda gradient: (gradient, backward(gradient, kernel, layer.strides[0], padding, x.shape))
+        return result, lambda gradient: (gradient, backward(gradient, kernel, stride, padding, x.shape))
 
-    result = attach(forward(tf.stop_gradient(x), kernel, layer.strides[0], padding), x)
-    return layer.activation(result + layer.bias if layer.use_bias else result)
+    return attach(forward(tf.stop_gradient(x), kernel, stride, padding), x)
 
 
 class _Window(NamedTuple):
@@ -85,7 +125,7 @@ class _Window(NamedTuple):
 
 def _block_side(stride: int, channels: int) -> int:
     """A multiple of the stride. An image has too few channels to fill a CPU's vectors, so its blocks are larger."""
-    if channels > 4:
+    if channels > MAX_IMAGE_CHANNELS:
         return stride
     wanted = 4 if channels == 1 else 2
     return stride * max(1, wanted // stride)

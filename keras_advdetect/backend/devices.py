@@ -1,8 +1,53 @@
 """Which kind of device the work runs on."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
 import tensorflow as tf
+
+from keras_advdetect.backend import internals
 
 
 def accelerated() -> bool:
     """Whether there is a GPU. It takes larger batches, and loops under XLA, which is three times slower on a CPU."""
     return bool(tf.config.list_logical_devices("GPU"))
+
+
+@functools.cache
+def bfloat16_pays() -> bool:
+    """Whether the work runs on a CPU that multiplies in bfloat16 itself, which doubles the speed of a convolution."""
+    processors = Path("/proc/cpuinfo")
+    return (
+        not accelerated()
+        and internals.uses_onednn()
+        and processors.exists()
+        and "avx512_bf16" in processors.read_text()
+    )
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Make a GPU multiply in float32, as a CPU does. Its default, TF32, blurs the faint patterns that a guard reads."""
+    enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        if enabled:  # so that of two threads in here, the last to leave does not turn it off for good
+            tf.config.experimental.enable_tensor_float_32_execution(True)
+
+
+def describe() -> str:
+    """The devices, in words."""
+    if gpus := tf.config.list_physical_devices("GPU"):
+        return ", ".join(tf.config.experimental.get_device_details(each).get("device_name", each.name) for each in gpus)
+    extras = (
+        "with oneDNN and bfloat16"
+        if bfloat16_pays()
+        else "with oneDNN"
+        if internals.uses_onednn()
+        else "without oneDNN"
+    )
+    return f"the CPU, {extras}"

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from keras_advdetect.backend import convolution, graph, internals
 from keras_advdetect.backend.convolution import Hold, Padding
-from keras_advdetect.backend.devices import accelerated
+from keras_advdetect.backend.devices import accelerated, bfloat16_pays
 from keras_advdetect.backend.types import Tensor
 
 # A graph must fit one protobuf of 2 GB, and a gradient holds each kernel a second time.
@@ -27,22 +27,31 @@ MAX_CONSTANT_BYTES = 800 << 20
 _shared: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
 
-def freeze(inputs: Any, outputs: Any, gradients: bool = True, hold: Hold = tf.constant) -> Callable[[Any], Any]:
+def freeze(
+    inputs: Any, outputs: Any, gradients: bool = True, hold: Hold = tf.constant, rough: bool = False
+) -> Callable[[Any], Any]:
     """A function from `inputs` to `outputs`, to be called inside `tf.function`. It reads the weights when traced.
 
     With `gradients`, convolutions on a CPU get the faster backward pass of `convolution`. An export would store its
     kernels, and on a GPU cuDNN's own is kept. `hold` makes the tensor that holds each weight.
+
+    If it is `rough`, the large convolutions run in bfloat16 where that is faster. Logits are then off by about a
+    hundredth of their size, which is good enough to learn from and not to measure with.
     """
     if not fits(inputs, outputs):
         return live(inputs, outputs)
-    step = functools.partial(_step, _Options(gradients and not accelerated(), hold))
-    return lambda values: keras.tree.map_structure(_compute, graph.replay(inputs, outputs, values, step))
+    # Pixels need more than bfloat16's eight bits, and with many channels they cannot be told from features.
+    bands = any(len(x.shape) == 4 and x.shape[3] > convolution.MAX_IMAGE_CHANNELS for x in keras.tree.flatten(inputs))
+    step = functools.partial(
+        _step, _Options(gradients and not accelerated(), hold, rough and not bands and bfloat16_pays())
+    )
+    return lambda values: keras.tree.map_structure(_in_float32, graph.replay(inputs, outputs, values, step))
 
 
 def shared(weights: np.ndarray) -> Tensor:
     """A `hold` for many graphs of one network. They refer to one copy of the weights, and so compile quickly."""
     weights = np.asarray(weights, order="C")
-    key = weights.shape, weights.dtype, hashlib.sha256(weights.data).digest()
+    key = weights.shape, weights.dtype, hashlib.sha256(weights.tobytes()).digest()
     with tf.init_scope():
         known = _shared.get(key)
         return _shared.setdefault(key, tf.constant(weights)) if known is None else known
@@ -68,6 +77,7 @@ def fits(inputs: Any, outputs: Any) -> bool:
 class _Options(NamedTuple):
     gradients: bool
     hold: Hold
+    rough: bool
 
 
 @dataclasses.dataclass
@@ -94,14 +104,25 @@ def _step(options: _Options, operation: Any, *args: Any, **kwargs: Any) -> Any:
             linear = operation.activation is keras.activations.linear
             return pending if linear else operation.activation(_compute(pending))
         if kind is keras.layers.Conv2D and operation.groups > 1:
-            return _grouped(operation, _compute(x))
+            return _grouped(operation, _in_float32(x))
     norm = kind is keras.layers.BatchNormalization and operation.axis in (-1, 3)
     if norm and isinstance(x, _Pending) and x.kernel is not None:
         return _fold(operation, x)
-    args, kwargs = keras.tree.map_structure(_compute, (args, kwargs))
+    if options.rough and _is_light(operation):
+        values = keras.tree.map_structure(_compute, x)
+        if all(getattr(each, "dtype", None) == tf.bfloat16 for each in keras.tree.flatten(values)):
+            return operation.call(values)  # the layer's `__call__` would cast to float32
+    args, kwargs = keras.tree.map_structure(_in_float32 if options.rough else _compute, (args, kwargs))
     constants = [(weight, options.hold(_value(weight))) for weight in getattr(operation, "variables", ())]
     with keras.StatelessScope(constants):
         return operation(*args, **kwargs)
+
+
+def _is_light(operation: Any) -> bool:
+    """Whether a layer does so little that casting its input to float32 and back would cost more."""
+    if type(operation) is keras.layers.Activation:
+        return operation.activation is keras.activations.relu
+    return type(operation) in (keras.layers.ReLU, keras.layers.Add, keras.layers.MaxPooling2D)
 
 
 def _convolution(layer: keras.layers.Conv2D, x: Any, options: _Options) -> _Pending | None:
@@ -148,15 +169,26 @@ def _compute(x: Any) -> Any:
     return x.result
 
 
+def _in_float32(x: Any) -> Any:
+    x = _compute(x)
+    return tf.cast(x, tf.float32) if tf.is_tensor(x) and x.dtype == tf.bfloat16 else x
+
+
 def _convolve(pending: _Pending) -> Tensor:
     kernel, stride, padding, hold = pending.kernel, pending.stride, pending.padding, pending.options.hold
     assert kernel is not None
-    bias = np.broadcast_to(np.float32(pending.bias), kernel.shape[3])
+    source, bias = pending.source, np.broadcast_to(np.float32(pending.bias), kernel.shape[3])
+    if pending.options.rough:
+        dtype = tf.bfloat16 if convolution.suits_bfloat16(kernel.shape) else tf.float32
+        source, kernel, bias = tf.cast(source, dtype), *(each.astype(dtype.as_numpy_dtype) for each in (kernel, bias))
+    if not pending.options.gradients:
+        return tf.nn.bias_add(convolution.forward(source, hold(kernel), stride, padding), bias)
+    if convolution.is_mostly_padding(kernel.shape, source.shape):
+        return convolution.as_product(source, kernel, bias, stride, padding, hold)
 
+    @internals.custom_gradient
     def convolve(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         result = tf.nn.bias_add(convolution.forward(x, hold(kernel), stride, padding), bias)
         return result, lambda gradient: convolution.backward(gradient, kernel, stride, padding, x.shape, hold)
 
-    if pending.options.gradients:
-        return internals.custom_gradient(convolve)(pending.source)
-    return convolve(pending.source)[0]
+    return convolve(source)

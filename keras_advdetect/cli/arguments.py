@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 import keras_advdetect as kad
-from keras_advdetect.cli import attack, calibrate, demo, evaluate, export, fit, scan, serve
+from keras_advdetect.cli import attack, calibrate, check, demo, evaluate, export, fit, scan, serve
 from keras_advdetect.cli.options import PREPROCESSING, SHARED
 
 
@@ -12,7 +12,7 @@ def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(
         prog="keras-advdetect",
         description="Guard a Keras image classifier against adversarial inputs, measure the guard, and serve it.",
-        epilog="Exit codes: 0 done, 1 a guard is past a limit given to `evaluate`, 2 bad input.",
+        epilog="Exit codes: 0 done, 1 a guard is past a limit given to `evaluate` or fails `check`, 2 bad input.",
     )
     root.add_argument("--version", action="version", version=kad.__version__)
     subparsers = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -38,6 +38,6 @@ def parser() -> argparse.ArgumentParser:
             (files if name in PREPROCESSING else each).add_argument(name, **SHARED[name])
         return each.add_argument
 
-    for module in (demo, fit, calibrate, evaluate, scan, attack, export, serve):
+    for module in (demo, check, fit, calibrate, evaluate, scan, attack, export, serve):
         module.register(command)
     return root

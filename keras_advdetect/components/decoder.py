@@ -16,8 +16,8 @@ from keras_advdetect.backend.types import Tensor
 from keras_advdetect.classifier import Classifier
 from keras_advdetect.components.heads import standardizer
 from keras_advdetect.components.optimization import StatelessRandom, initializer, minimize
+from keras_advdetect.components.training_set import TrainingSet
 from keras_advdetect.data import corruptions
-from keras_advdetect.data.input_spec import InputSpec
 from keras_advdetect.models.capsules import KeepClass
 from keras_advdetect.progress import Verbose
 
@@ -27,10 +27,9 @@ MAX_GROUPS = 16  # with more classes, several share a group
 GROUP_SIZE = 24
 
 
-def with_decoder(
-    classifier: Classifier, spec: InputSpec, originals: np.ndarray, rng: np.random.Generator, verbose: Verbose
-) -> Classifier:
-    """`classifier`, with a decoder fitted on the unit images `originals` if it has none."""
+def with_decoder(training: TrainingSet) -> Classifier:
+    """The classifier, with a decoder fitted on the originals if it has none."""
+    classifier, spec, rng = training.classifier, training.spec, training.rng
     if classifier.decoder is not None:
         return classifier
     images = keras.Input(spec.shape, name="network_images")
@@ -39,8 +38,8 @@ def with_decoder(
 
     height, width, channels = spec.unit_shape
     small = min(height, MAX_SIDE), min(width, MAX_SIDE)
-    encode, codes, targets = batched(images, [code, ends["logits"]]), [], []
-    for part in in_chunks(originals):
+    encode, codes, targets = batched(images, [code, ends["logits"]], rough=True), [], []
+    for part in in_chunks(training.originals):
         for unit in (
             [part, corruptions.warped(part, rng)] if small == (height, width) else [part]
         ):  # more, where it is cheap
@@ -54,7 +53,7 @@ def with_decoder(
     x = KeepClass()(layers.Reshape((groups, GROUP_SIZE))(x), ClassGroup(groups)(inputs[1]))
     x = layers.Dense(256, "relu", kernel_initializer=initializer(rng))(x)
     drawn = layers.Dense(math.prod(small) * channels, "sigmoid", kernel_initializer=initializer(rng, 0.3))(x)
-    _fit(keras.Model(inputs, drawn), features, logits.argmax(1), np.concatenate(targets), rng, verbose)
+    _fit(keras.Model(inputs, drawn), features, logits.argmax(1), np.concatenate(targets), rng, training.verbose)
 
     x = layers.Reshape((*small, channels))(drawn)
     x = x if small == (height, width) else layers.Resizing(height, width)(x)

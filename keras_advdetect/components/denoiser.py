@@ -14,6 +14,8 @@ import numpy as np
 import tensorflow as tf
 from keras import KerasTensor, layers
 
+from keras_advdetect.backend import convolution, graph
+from keras_advdetect.backend.optimizers import Muon
 from keras_advdetect.backend.part import Part
 from keras_advdetect.backend.types import Tensor
 from keras_advdetect.components.crops import Crops, rms
@@ -23,6 +25,7 @@ from keras_advdetect.components.whitening import GREY_LEVEL, DepthToSpace, LogEn
 
 LARGE = 64 * 64  # pixels. A larger image gives more evidence, and leaves less time for each pixel
 MIN_STEPS = 100
+TUNING = 0.25  # of the steps and of the learning rate, for a network that starts from an earlier one
 SPARSE = 0.2  # a perturbation of a smaller share of the pixels shows as specks, in whichever components it lies
 
 
@@ -51,11 +54,12 @@ class Denoiser:
     scored: bool = False
     products: bool = False
     batch_size: int = 32
-    epochs: float = 10
-    max_steps: int = 3000
-    learning_rate: float = 6e-3
+    epochs: float = 8
+    max_steps: int = 1200
+    learning_rate: float = 0.02
 
-    def fit(self, training: TrainingSet) -> Part:
+    def fit(self, training: TrainingSet, start: Part | None = None) -> Part:
+        """Train the network: from the beginning, or briefly from the weights of an earlier `start`."""
         shape, rng = training.spec.unit_shape, training.rng
         large = math.prod(shape[:2]) > LARGE
         widths = self.large_widths if large else self.widths
@@ -71,21 +75,25 @@ class Denoiser:
         learner, whole = (
             self._network(each, widths, bases, 1 if large else 3, rng) for each in (crops.clean.shape[1:], shape)
         )
-        self._train(learner, crops.on_device(), training)
+        if start is not None:
+            learner.set_weights(start.get_weights())
+        self._train(learner, crops.on_device(), training, 1 if start is None else TUNING)
         whole.set_weights(learner.get_weights())
         return whole
 
-    def _train(self, network: Part, crops: Crops, training: TrainingSet) -> None:
+    def _train(self, network: Part, crops: Crops, training: TrainingSet, effort: float) -> None:
         count = self.batch_size
 
         def loss(random: StatelessRandom) -> Tensor:
             attacked = crops.draw_attacked(count, random)
             harmless = [crops.draw_harmless(count * 2 // 3, random)] if self.scored else []
-            outputs = network(tf.concat([attacked.images, *harmless], 0))
+            images = tf.concat([attacked.images, *harmless], 0)
+            outputs = graph.replay(network.input, network.output, images, convolution.training_step)
             # Only attacked crops teach the estimate. It must say what the attack would be if there were one, since a
             # network that has learned to answer "nothing" is of no use on the faint attacks that it cannot be sure of.
             size = rms(attacked.perturbations)
-            error = rms(outputs["estimate"][:count] - attacked.perturbations) ** 2 / (size**2 + GREY_LEVEL**2 / 4)
+            estimate, _ = tf.split(outputs["estimate"], [count, -1])  # the gradient of a slice is slower
+            error = rms(estimate - attacked.perturbations) ** 2 / (size**2 + GREY_LEVEL**2 / 4)
             total = 4 * tf.reduce_mean(tf.math.log1p(error))
             if not self.scored:
                 return total
@@ -94,14 +102,15 @@ class Denoiser:
             weights = tf.concat([visible, tf.fill(harmless[0].shape[:1], 2.0)], 0)
             return total + tf.reduce_mean(weights * logistic_loss(outputs["score"], tf.range(weights.shape[0]) < count))
 
-        steps = int(np.clip(self.epochs * len(crops.perturbations) / count, MIN_STEPS, self.max_steps))
+        steps = max(int(effort * min(self.epochs * len(crops.perturbations) / count, self.max_steps)), MIN_STEPS)
         label = f"Fitting the {self.name.replace('_', ' ')}"
         minimize(
             loss,
             network.trainable_weights,
             steps,
             training.rng,
-            self.learning_rate,
+            effort * self.learning_rate,
+            method=Muon,
             label=label,
             verbose=training.verbose,
         )
@@ -137,7 +146,17 @@ class Denoiser:
 
 # Attacks that fill the empty components can be seen in the pixels, if the network learns from those alone. The others
 # hide among the image's own detail: they can only be guessed at, and the classifier must confirm the guess.
-FINE = Denoiser("fine_denoiser", (48,), (24,), attack_share=0.45, scored=True, batch_size=24, epochs=18, max_steps=3200)
+FINE = Denoiser(
+    "fine_denoiser",
+    (48,),
+    (24,),
+    attack_share=0.45,
+    scored=True,
+    batch_size=24,
+    epochs=10,
+    max_steps=1500,
+    learning_rate=0.035,
+)
 BROAD = Denoiser("broad_denoiser", (40, 56, 64), (0, 24, 32), products=True)
 
 

@@ -7,8 +7,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_advdetect.backend.optimizers import Adam, Muon
 from keras_advdetect.backend.types import Tensor
 from keras_advdetect.progress import Verbose, progress
+
+MAX_GRADIENT_NORM = 5.0
+STEPS_PER_CALL = 20  # run on the device between two updates of the progress bar
 
 
 class StatelessRandom:
@@ -31,8 +35,8 @@ class StatelessRandom:
         return tf.random.stateless_uniform(shape, self._next(), 0, limit, tf.int32)
 
     def chance(self, probability: float, count: int) -> Tensor:
-        """A coin toss for each of `count` images, in a shape that broadcasts over them."""
-        return self.uniform((count, 1, 1, 1)) < probability
+        """A coin toss for each of `count` images."""
+        return self.uniform([count]) < probability
 
 
 def minimize(
@@ -42,35 +46,42 @@ def minimize(
     rng: np.random.Generator,
     learning_rate: float,
     *,
-    weight_decay: float | None = None,
+    method: type[Adam | Muon] = Adam,
+    weight_decay: float = 0.0,
     label: str = "",
     verbose: Verbose = False,
 ) -> None:
-    """Lower `loss`, which draws its own batch on the device, with Adam and a cosine schedule.
+    """Lower `loss`, which draws its own batch on the device, on a cosine schedule.
 
     Under a `tf.distribute` strategy, each replica draws a batch of its own.
     """
-    strategy, warmup = tf.distribute.get_strategy(), max(1, steps // 20)
+    strategy, seed = tf.distribute.get_strategy(), int(rng.integers(2**30))
+    optimizer, warmup = method(weights, weight_decay), max(1, steps // 20)
     schedule = keras.optimizers.schedules.CosineDecay(
         0.0, max(1, steps - warmup), warmup_target=learning_rate, warmup_steps=warmup
     )
-    optimizer = keras.optimizers.Adam(schedule, weight_decay=weight_decay, global_clipnorm=5.0)
-    optimizer.build(weights)
-    seed = int(rng.integers(2**30))
 
     def replica_step(index: Tensor) -> None:
-        replica = tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.int32)
+        replica = tf.distribute.get_replica_context()
         with tf.GradientTape() as tape:
-            value = loss(StatelessRandom(seed + replica, index)) / strategy.num_replicas_in_sync
-        gradients = tape.gradient(value, [weight.value for weight in weights], unconnected_gradients="zero")
-        optimizer.apply(gradients, list(weights))
+            random = StatelessRandom(seed + tf.cast(replica.replica_id_in_sync_group, tf.int32), index)
+            value = loss(random)
+        gradients = tape.gradient(value, optimizer.variables, unconnected_gradients="zero")
+        gradients = replica.all_reduce("MEAN", list(map(tf.convert_to_tensor, gradients)))
+        optimizer.apply(tf.clip_by_global_norm(gradients, MAX_GRADIENT_NORM)[0], index, schedule(index))
 
-    step = tf.function(lambda index: strategy.run(replica_step, (index,)), autograph=False)
-    step = step.get_concrete_function(tf.TensorSpec([], tf.int32))
+    def step(index: Tensor) -> tuple[Tensor]:
+        strategy.run(replica_step, (index,))
+        return (index + 1,)
+
+    @tf.function(input_signature=[tf.TensorSpec([], tf.int32)] * 2, autograph=False)
+    def run(start: Tensor, stop: Tensor) -> None:
+        tf.while_loop(lambda index: index < stop, step, (start,), parallel_iterations=1)
+
     with progress(label, steps, verbose) as advance:
-        for index in range(steps):
-            step(tf.constant(index))
-            advance(1)
+        for start in range(0, steps, STEPS_PER_CALL):
+            run(start, stop := min(start + STEPS_PER_CALL, steps))
+            advance(stop - start)
 
 
 def initializer(rng: np.random.Generator, scale: float = 2.0) -> keras.Initializer:

@@ -73,20 +73,24 @@ class Observers(Detector):
 
     def _train(self, observers: list[keras.Model], taps_of: Any, training: TrainingSet) -> None:
         originals, sources, perturbations = map(
-            tf.constant, (training.originals, training.sources, training.perturbations)
+            tf.constant, (training.originals, np.int32(training.sources), training.perturbations)
         )
-        sides = [tf.constant(np.flatnonzero(side)) for side in (~training.attacked, training.attacked)]
-        half = self.batch_size // 2
+        half, count = self.batch_size // 2, len(training.originals)
+        harmless = int(np.sum(~training.attacked))
 
         def loss(random: StatelessRandom) -> Tensor:
-            rows = tf.concat([tf.gather(side, random.below(len(side), [half])) for side in sides], 0)
+            # Each attacked image comes with a harmless copy of itself. What they show then cancels in the gradient,
+            # and would otherwise drown a faint attack.
+            attacked = harmless + random.below(len(sources) - harmless, [half])
+            partners = tf.gather(sources, attacked) + count * random.below(harmless // count, [half])
+            rows = tf.concat([partners, attacked], 0)
             images = tf.gather(originals, tf.gather(sources, rows)) + tf.cast(
                 tf.gather(perturbations, rows), tf.float32
             )
             taps, truth = taps_of(training.spec.from_unit(images)), tf.range(2 * half) >= half
             # The observers share no weight, so one pass of the classifier trains each on its own.
             losses = [
-                logistic_loss(graph.replay(each.input, each.output, tap, _in_training), truth)
+                logistic_loss(graph.replay(each.input, each.output, tap, convolution.training_step), truth)
                 for each, tap in zip(observers, taps, strict=True)
             ]
             return tf.reduce_mean(tf.add_n(losses))
@@ -112,12 +116,6 @@ class Quorum(keras.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "votes": self.votes}
-
-
-def _in_training(operation: Any, *args: Any, **kwargs: Any) -> Any:
-    if type(operation) is layers.Conv2D:
-        return convolution.in_training(operation, args[0])
-    return operation(*args, **kwargs | {"training": True} if isinstance(operation, keras.Layer) else kwargs)
 
 
 def _observer(network: keras.Model, tap: KerasTensor, name: str, rng: np.random.Generator) -> keras.Model:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,6 +11,9 @@ import keras
 import numpy as np
 
 from keras_advdetect.backend.batching import batched
+from keras_advdetect.backend.devices import bfloat16_pays, without_tf32
+from keras_advdetect.backend.part import Part
+from keras_advdetect.backend.threads import side_by_side
 from keras_advdetect.classifier import Classifier
 from keras_advdetect.components.decoder import with_decoder
 from keras_advdetect.components.fusion import Member, ScoreFusion
@@ -26,10 +30,11 @@ from keras_advdetect.detectors import (
     TrainingSet,
 )
 from keras_advdetect.fitting.examples import Examples
+from keras_advdetect.fitting.warm_start import denoisers_of, learned_from
 from keras_advdetect.guard import Card, GuardedModel
 from keras_advdetect.guard.decision import Decision
 from keras_advdetect.guard.wiring import SharedParts, detect
-from keras_advdetect.progress import Verbose, progress
+from keras_advdetect.progress import Advance, Verbose, progress
 
 Detectors = str | Detector | Sequence[Detector] | None
 
@@ -37,6 +42,7 @@ FAST = (LightObservers(), PixelHead(), Margin(), Reconstruction())
 DEFAULT = (SecondView(), GeometricView(), *FAST)
 PRESETS = {"fast": FAST, "default": DEFAULT, "hardened": (*DEFAULT, RobustHead())}
 HELD_OUT = 0.15  # the share of the images that is kept from the detectors, to learn how their scores are spread
+TIE = 0.01  # of the usual top logit, which is several times the error of a margin in bfloat16
 MAX_KEPT_SCORES = 200  # of each attack's held-out examples, in the card
 PART_NAMES = (
     "images",
@@ -61,7 +67,13 @@ def choose(detectors: Detectors) -> list[Detector]:
 
 
 def fit_guard(
-    model: Any, examples: Examples, *, detectors: Detectors = None, seed: int | None = None, verbose: Verbose = "auto"
+    model: Any,
+    examples: Examples,
+    *,
+    detectors: Detectors = None,
+    start_from: GuardedModel | None = None,
+    seed: int | None = None,
+    verbose: Verbose = "auto",
 ) -> GuardedModel:
     """Fit detectors on examples, which is the second step of `fit_detectors`.
 
@@ -69,6 +81,7 @@ def fit_guard(
         model: The trained Keras classifier, or `Classifier`, that the examples were made for.
         examples: Clean images and attacks on them, from `generate_examples`.
         detectors: None for the default guard, `"fast"`, `"hardened"`, or a list of `kad.detectors`.
+        start_from: An earlier guard for such images, whose denoisers are tuned instead of trained anew.
         seed: Makes the result repeatable.
         verbose: Whether to show progress.
 
@@ -84,13 +97,14 @@ def fit_guard(
     chosen, clean = choose(detectors), examples.clean
     if not len(examples.sources) and any(detector.needs_attacks for detector in chosen):
         raise ValueError("These detectors learn from attacked images, and no attack was given.")
+    earlier = denoisers_of(start_from, clean.spec.shape)
     # Each part has a generator of its own, so that adding a detector leaves the others as they were.
     for_parts, for_fusion, *for_detectors = np.random.default_rng(seed).spawn(2 + len(chosen))
     held_out = int(HELD_OUT * len(clean)) if len(chosen) > 1 else 0
-    with _in_float32():
+    with _in_float32(), without_tf32():
         # A guard owns its classifier: a bare model's cached snapshot would follow that model's training.
         training = _training_set(Classifier(model), examples, range(held_out, len(clean)), 1, for_parts, verbose)
-        shared = _fit_shared_parts(chosen, training)
+        shared = _fit_shared_parts(chosen, training, earlier)
         training, features = _features(chosen, shared, dataclasses.replace(training, classifier=shared.classifier))
         scorers = {
             name: detector.fit(dataclasses.replace(training, rng=rng), values)
@@ -103,7 +117,7 @@ def fit_guard(
         scores, attack_scores = detect(seen, scorers), ()
         if held_out:
             rest = _training_set(shared.classifier, examples, range(held_out), 2, for_fusion, verbose)
-            rest, values = _run(rest, images, seen.classes, scores, "Weighing the detectors")
+            rest, values = _run(rest, images, seen.logits, scores, "Weighing the detectors")
             fusion = ScoreFusion(name="fusion")
             fusion.fit(values[~rest.attacked], values[rest.fooled], [Member(d.weight, d.stands_alone) for d in chosen])
             totals = np.sum(fusion(values), 1)[rest.attacked]
@@ -119,7 +133,7 @@ def fit_guard(
         budget=examples.recipe.budget,
         class_names=clean.class_names,
         attack_scores=attack_scores,
-        fitted_on=tuple(examples.fingerprints.tolist()),
+        fitted_on=tuple(dict.fromkeys([*examples.fingerprints.tolist(), *learned_from(start_from)])),
     )
     return guard
 
@@ -152,19 +166,20 @@ def _training_set(
     )
 
 
-def _fit_shared_parts(detectors: list[Detector], training: TrainingSet) -> SharedParts:
+def _fit_shared_parts(detectors: list[Detector], training: TrainingSet, earlier: dict[str, Part]) -> SharedParts:
     """The decoder, and every view and denoiser that some detector names, each fitted once."""
     views = dict.fromkeys(view for detector in detectors for view in detector.views)
     users: list[Any] = [*views, *detectors]
     denoisers = dict.fromkeys(denoiser for user in users for denoiser in user.denoisers)
     if denoisers and not training.attacked.any():
         raise ValueError("A denoiser learns from attacked images, and no attack was given.")
-    return SharedParts(
-        with_decoder(training.classifier, training.spec, training.originals, training.rng, training.verbose),
-        training.spec,
-        {denoiser: denoiser.fit(training) for denoiser in denoisers},
-        {view: view.fit(training) for view in views},
+    fits = [*(functools.partial(each.fit, start=earlier.get(each.name)) for each in denoisers), with_decoder]
+    *parts, classifier = side_by_side(
+        functools.partial(fit, dataclasses.replace(training, rng=rng))
+        for fit, rng in zip(fits, training.rng.spawn(len(fits)), strict=True)
     )
+    fitted = dict(zip(denoisers, parts, strict=True))
+    return SharedParts(classifier, training.spec, fitted, {view: view.fit(training) for view in views})
 
 
 def _features(detectors: list[Detector], shared: SharedParts, training: TrainingSet) -> tuple[TrainingSet, list[Any]]:
@@ -174,19 +189,28 @@ def _features(detectors: list[Detector], shared: SharedParts, training: Training
     wanted = {index: each for index, detector in enumerate(detectors) if (each := detector.features(seen)) is not None}
     found: dict[int, Any] = {}
     if wanted or training.attacked.any():
-        training, found = _run(training, images, seen.classes, wanted, "Watching the classifier")
+        training, found = _run(training, images, seen.logits, wanted, "Watching the classifier")
     if not training.fooled.any() and any(detectors[index].needs_attacks for index in wanted):
         raise ValueError("No attack fooled the classifier, so there is nothing to learn from. Use larger budgets.")
     return training, [found.get(index) for index in range(len(detectors))]
 
 
-def _run(training: TrainingSet, images: Any, classes: Any, outputs: Any, label: str) -> tuple[TrainingSet, Any]:
+def _run(training: TrainingSet, images: Any, logits: Any, outputs: Any, label: str) -> tuple[TrainingSet, Any]:
     """The training set with the classifier's answers, and `outputs` for each of its rows."""
+
+    def run(rows: np.ndarray, rough: bool, advance: Advance | None = None) -> Any:
+        function = batched(images, [logits, outputs], rough=rough)
+        return function(len(rows), lambda part: training.spec.from_unit(training.images(rows[part])), advance)
+
     with progress(label, len(training.sources), training.verbose) as advance:
-        answers, values = batched(images, [classes, outputs])(
-            len(training.sources), lambda rows: training.spec.from_unit(training.images(rows)), advance
-        )
-    return training.with_answers(answers), values
+        found = run(np.arange(len(training.sources)), True, advance)
+        # Where two classes nearly tie, as after a minimal attack, rounding would decide between them.
+        second, first = np.sort(found[0], 1)[:, -2:].T
+        tied = np.flatnonzero(first - second < TIE * np.median(first - found[0].mean(1)))
+        if bfloat16_pays() and len(tied):
+            for values, exact in zip(*map(keras.tree.flatten, (found, run(tied, False))), strict=True):
+                values[tied] = exact
+    return training.with_answers(found[0].argmax(1)), found[1]
 
 
 def _by_attack(examples: Examples, rows: np.ndarray, scores: np.ndarray, fooled: np.ndarray) -> Any:

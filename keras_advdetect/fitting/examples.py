@@ -1,6 +1,7 @@
 """Step one of fitting: attacked copies of clean images."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,16 +9,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_advdetect.attacks import Attack, JpegPGD, ThroughResize
+from keras_advdetect.attacks import Attack, DeepFool, JpegPGD, ThroughResize
 from keras_advdetect.attacks.victim import Target
 from keras_advdetect.backend.batching import chunk_size
+from keras_advdetect.backend.threads import side_by_side
 from keras_advdetect.data import Described, ImageSet, InputSpec, Preprocessing, pictures
 from keras_advdetect.data.duplicates import perceptual_hashes
 from keras_advdetect.data.input_spec import to_8_bits
-from keras_advdetect.fitting.recipe import Recipe
+from keras_advdetect.fitting.recipe import Job, Recipe
 from keras_advdetect.fitting.synthetic import structured_noise
 from keras_advdetect.loading import memorization, read
-from keras_advdetect.progress import Verbose, progress
+from keras_advdetect.progress import Advance, Verbose, progress
 
 MAX_IMAGES = 6_000
 MAX_VALUES = 75_000_000  # in the clean images, of which there will be six copies: about 500 photos
@@ -146,7 +148,8 @@ def generate_examples(
         clean = read(classifier, described, MAX_IMAGES, int(rng.integers(2**30)), verbose=verbose).distinct()
     clean = clean[: fitting_limit(clean.images[0].size)]
     recipe, fingerprints = recipe or Recipe.measure(classifier, clean), perceptual_hashes(clean.images)
-    target, made = Target(classifier.with_bounds(clean.spec.bounds)).with_shared_weights(), list[Attacked]()
+    exact = Target(classifier.with_bounds(clean.spec.bounds)).with_shared_weights()
+    rough, made = dataclasses.replace(exact, rough=True), list[Attacked]()
     warped = rng.random(len(clean)) < (WARPED_SHARE if recipe.memorised else 0)
     if warped.any():
         images = clean.images.copy()
@@ -154,18 +157,18 @@ def generate_examples(
         clean = dataclasses.replace(clean, images=images)
     if attacks is None:
         jobs = list(recipe.jobs(len(clean), clean.spec.unit_shape[2], rng))
-        made += [*_imitations(clean, recipe, rng), *_on_files(target, clean, np.flatnonzero(~warped), recipe, verbose)]
+        made += [*_imitations(clean, recipe, rng), *_on_files(rough, clean, np.flatnonzero(~warped), recipe, verbose)]
     else:
         jobs = [(type(attack).__name__, attack, np.arange(len(clean))) for attack in attacks]
     with progress("Attacking", sum(len(rows) for *_, rows in jobs), verbose) as advance:
-        for name, attack, rows in jobs:
-            labels = clean.labels[rows]
-            if attack.targeted:
-                labels = (labels + rng.integers(1, classifier.num_classes, len(rows))) % classifier.num_classes
-            if attack.seed is None:
-                attack = dataclasses.replace(attack, seed=int(rng.integers(2**30)))
-            attacked = clean.spec.to_unit(attack(target, clean.images[rows], labels, on_batch=advance))
-            made.append((name, rows, _perturbations(attacked, clean.spec.to_unit(clean.images[rows]))))
+        # DeepFool stops on the decision boundary, which rounding would move. So may any attack that the user gives.
+        runs = [
+            functools.partial(
+                _run, job, rough if attacks is None and not isinstance(job[1], DeepFool) else exact, clean, own, advance
+            )
+            for job, own in zip(jobs, rng.spawn(len(jobs)), strict=True)
+        ]
+        made += side_by_side(runs)
     return Examples(
         clean=clean,
         sources=np.concatenate([np.zeros(0, int), *(rows for _, rows, _ in made)]),
@@ -175,6 +178,17 @@ def generate_examples(
         recipe=recipe,
         fingerprints=fingerprints,
     )
+
+
+def _run(job: Job, target: Target, clean: ImageSet, rng: np.random.Generator, advance: Advance) -> Attacked:
+    name, attack, rows = job
+    images, labels, classes = clean.images[rows], clean.labels[rows], target.classifier.num_classes
+    if attack.targeted:
+        labels = (labels + rng.integers(1, classes, len(rows))) % classes
+    if attack.seed is None:
+        attack = dataclasses.replace(attack, seed=int(rng.integers(2**30)))
+    attacked = attack(target, images, labels, on_batch=advance)
+    return name, rows, _perturbations(clean.spec.to_unit(attacked), clean.spec.to_unit(images))
 
 
 def _perturbations(attacked: np.ndarray, originals: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Divides the clean images into those to fit on and those to calibrate on, for the library and the pipeline alike."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from keras_advdetect import calibration
 from keras_advdetect.classifier import Classifier
 from keras_advdetect.data import ImageSet, Source
-from keras_advdetect.data.duplicates import first_copies_in, perceptual_hashes
+from keras_advdetect.data.duplicates import first_copies_in, new_rows, perceptual_hashes
 from keras_advdetect.fitting.examples import MAX_IMAGES, fitting_limit
 from keras_advdetect.loading import read
 from keras_advdetect.loading.reading import max_images_in_memory
@@ -37,22 +38,37 @@ def fitting_count(distinct: int, copies: int, fpr: float, limit: int) -> int:
 
 
 def split(
-    classifier: Classifier, ds: Any, validation_data: Any, fpr: float | None, seed: int, verbose: Verbose
+    classifier: Classifier,
+    ds: Any,
+    validation_data: Any,
+    fpr: float | None,
+    seed: int,
+    verbose: Verbose,
+    seen: Sequence[int | str] = (),
 ) -> tuple[ImageSet, ImageSet]:
-    """The images to fit on and those to calibrate on. Each group of near copies gives one image to one of them."""
+    """The images to fit on and those to calibrate on. Each group of near copies gives one image to one of them.
+
+    No image is calibrated on if its hash is among those `seen`.
+    """
     rate = PAPER_FPR if fpr is None else fpr
     needed = calibration.images_needed(rate)
     wanted = max(CALIBRATION_FACTOR * needed, CALIBRATION_IMAGES)
     if validation_data is None:
         clean = read(classifier, ds, MAX_IMAGES + wanted, seed, needed=needed + MIN_IMAGES, verbose=verbose).distinct()
         count = fitting_count(len(clean), clean.left_out.duplicates, rate, fitting_limit(clean.images[0].size))
-        fitting, held_out = _copy_first(clean[-count:], count), clean[:-count]
+        new = new_rows(clean.images, seen)[0] if seen else np.arange(len(clean))
+        order = np.concatenate([new, np.setdiff1d(np.arange(len(clean)), new)])
+        if len(new) < needed:
+            raise ValueError(
+                f"Too few images: fpr={fpr} needs {needed} that `start_from` was not fitted on. Received: {len(new)}"
+            )
+        fitting, held_out = clean[order[-count:]], clean[order[: min(len(clean) - count, len(new))]]
     else:
         fitting = read(classifier, ds, MAX_IMAGES, seed, verbose=verbose).distinct()
         fitting = _copy_first(fitting, fitting_limit(fitting.images[0].size))
         alike: dict[str, Any] = {"spec": fitting.spec, "class_names": fitting.class_names, "verbose": verbose}
         held_out = read(classifier, validation_data, wanted, seed, needed=needed, split="test", **alike)
-        held_out = held_out.distinct(perceptual_hashes(fitting.images).tolist())
+        held_out = held_out.distinct([*perceptual_hashes(fitting.images).tolist(), *seen])
         if len(held_out) < needed or len(fitting) < MIN_IMAGES:
             raise ValueError(
                 f"Too few images: fpr={fpr} needs {MIN_IMAGES} distinct images in `ds`, and {needed} others in "

@@ -16,6 +16,7 @@ from keras_advdetect.fitting.assembly import Detectors, choose, fit_guard
 from keras_advdetect.fitting.examples import generate_examples
 from keras_advdetect.fitting.split import split
 from keras_advdetect.fitting.summary import summary
+from keras_advdetect.fitting.warm_start import denoisers_of, learned_from
 from keras_advdetect.guard import GuardedModel
 from keras_advdetect.guard.calibrating import calibrate_on
 from keras_advdetect.progress import Verbose
@@ -33,6 +34,7 @@ def fit_detectors(
     bounds: Any = None,
     preprocessing: Preprocessing | None = None,
     class_names: Sequence[str] | None = None,
+    start_from: GuardedModel | None = None,
     seed: int | None = None,
     verbose: Verbose = "auto",
 ) -> GuardedModel:
@@ -70,6 +72,8 @@ def fit_detectors(
             By default it is stretched, with antialiasing. See `kad.Preprocessing`.
         class_names: The classes in the order of the model's outputs. By default, sub-folders and labels that are
             names count in alphabetical order, or as numbers if all of them are numbers.
+        start_from: The guard of this classifier before it was retrained. Its denoisers are tuned instead of trained
+            anew, which is faster. The images that it learned from are not used to set the threshold.
         seed: Makes the result repeatable.
         verbose: Whether to show progress and a closing summary, on standard error.
 
@@ -93,20 +97,21 @@ def fit_detectors(
         raise TypeError(f"`attacks` must hold attacks, such as `kad.attacks.PGD()`. Received: {attacks!r}")
     if not any(detector.needs_attacks for detector in chosen):
         attacks = attacks or []
+    denoisers_of(start_from)  # so that a wrong one is refused at once
     ds = Described(ds, preprocessing, class_names)
     seeds = np.random.default_rng(seed).integers(2**30, size=3).tolist()
     classifier = Classifier(model, bounds=bounds, taps=taps)
     if class_names is not None and len(class_names) != classifier.num_classes:
         raise ValueError(f"The model has {classifier.num_classes} classes. Received: {len(class_names)} class names")
-    fitting, held_out = split(classifier, ds, validation_data, fpr, seeds[0], verbose)
+    fitting, held_out = split(classifier, ds, validation_data, fpr, seeds[0], verbose, learned_from(start_from))
+    denoisers_of(start_from, fitting.spec.shape)
 
     examples = generate_examples(classifier, fitting, attacks=attacks, seed=seeds[1], verbose=verbose)
     clear_cache(classifier.network)  # the compiled attacks hold several copies of the weights
-    guard = fit_guard(classifier, examples, detectors=chosen, seed=seeds[2], verbose=verbose)
-    calibrate_on(guard, held_out, fpr, chosen[0].own_threshold if fpr is None else None, verbose=verbose)
+    guard = fit_guard(classifier, examples, detectors=chosen, start_from=start_from, seed=seeds[2], verbose=verbose)
+    answers = calibrate_on(guard, held_out, fpr, chosen[0].own_threshold if fpr is None else None, verbose=verbose)
     if held_out.labelled:
-        right = classifier.predict(held_out.images).argmax(1) == held_out.labels
-        guard.card = dataclasses.replace(guard.card, accuracy=float(right.mean()))
+        guard.card = dataclasses.replace(guard.card, accuracy=float(np.mean(answers == held_out.labels)))
     if verbose:
         print(summary(guard.card, fitting.left_out), file=sys.stderr)
     return guard

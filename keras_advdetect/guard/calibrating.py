@@ -90,8 +90,12 @@ def calibrate_on(
     *,
     keep_outliers: bool = False,
     verbose: Verbose = False,
-) -> None:
-    """Set the threshold on images that are known to be distinct and unseen: for `fpr`, or else by a paper's `rule`."""
+) -> np.ndarray:
+    """Set the threshold on images that are known to be distinct and unseen: for `fpr`, or else by a paper's `rule`.
+
+    Returns:
+        The classifier's answer for each image.
+    """
     found = _inspect(guard, clean, verbose)
     # An image that the guard cannot judge is flagged at any threshold.
     scores, fence = np.where(found["score"] < CERTAIN, found["detector_scores"].sum(1), np.inf), math.inf
@@ -127,6 +131,7 @@ def calibrate_on(
         traffic=CleanTraffic.measure(guard.card.pixels, usable.images, answers),
         calibrated_on=tuple(perceptual_hashes(clean.images).tolist()),
     )
+    return found["class_id"]
 
 
 def _inspect(guard: GuardedModel, clean: ImageSet, verbose: Verbose) -> dict[str, np.ndarray]:

@@ -12,6 +12,7 @@ from keras import KerasTensor
 
 from keras_advdetect.backend import batching, graph
 from keras_advdetect.backend.cache import cached, clear_cache
+from keras_advdetect.backend.devices import without_tf32
 from keras_advdetect.backend.types import Tensor
 from keras_advdetect.classifier import Classifier, Snapshot
 from keras_advdetect.classifier.copying import COPY
@@ -112,7 +113,8 @@ class GuardedModel(keras.Model):
                 return {name: values for name, values in self.inspect(x).items() if name in self.output}
             conform, x = self.classifier.conform, np.asarray(x)
             x = _Slices(x, batch_size, conform) if x.nbytes > MAX_COPIED_BYTES else conform(x)
-        return super().predict(x, batch_size, *args, **kwargs)
+        with without_tf32():
+            return super().predict(x, batch_size, *args, **kwargs)
 
     def inspect(self, images: Any, on_batch: Advance | None = None) -> dict[str, np.ndarray]:
         """Judge an array of images as `predict` does, and return more about each.
@@ -133,7 +135,8 @@ class GuardedModel(keras.Model):
             >>> guard.inspect(attacked)["likely_class"]
         """
         run = cached(self, "inspect", lambda: batching.batched(self.input, self.all_outputs))
-        return run(self.classifier.conform(images), on_batch=on_batch)
+        with without_tf32():
+            return run(self.classifier.conform(images), on_batch=on_batch)
 
     def explain(self, image: Any) -> Explanation:
         """Say why one image was flagged: which detectors fired, where in the picture, and what it probably was.
