@@ -180,9 +180,13 @@ def main() -> None:
         if (path := case / f"{job}.json").exists() or re.search(args.only, job):
             found = common.kept(path, lambda job=job: measure(case, job, args.tfx_python))
             ratio = "" if job.startswith(PASSLESS) else f"{found['seconds'] / (found['passes'] * unit):.2f}×"
-            rows.append([job, f"{found['seconds']:.1f} s", found["passes"], ratio, f"{found['memory']:.1f} GiB"])
+            took = f"{found['seconds']:.1f} s", f"{found['seconds'] / unit:,.0f}"
+            rows.append([job, *took, found["passes"], ratio, f"{found['memory']:.1f} GiB"])
             print(*rows[-1], sep=" | ", file=sys.stderr)
-    common.publish(case / "table.md", common.table(["job", "time", "passes", "over its floor", "peak memory"], rows))
+    common.publish(
+        case / "table.md",
+        common.table(["job", "time", "time in passes", "passes made", "over its floor", "peak memory"], rows),
+    )
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 
 import keras_advdetect as kad
 from keras_advdetect.cli import main
+from keras_advdetect.cli.check import compare
 from tests import forms, picture_files
 from tests.conftest import NAMES
 
@@ -175,3 +176,20 @@ def test_the_demo_catches_attacks_over_grpc(capsys):
     rates = {name: each["hits"] / each["total"] for name, each in facts["flagged"].items()}
     assert status == 0 and facts["accuracy"] > 0.93
     assert rates["clean digits"] < 0.03 and rates["PGD"] > 0.98
+
+
+def test_check_times_the_job_and_compares_it_with_the_cpu(files, data, tmp_path, capsys):
+    np.savez(tmp_path / "few.npz", images=data["test"][0][:400], labels=data["test"][1][:400])
+    status, facts = run(capsys, "check", files[0], tmp_path / "few.npz")
+    assert status == 0 and "CPU" in facts["device"] and len(facts["seconds"]) == 5
+    assert [each["passed"] and each["total"] > 30 for each in facts["checks"]] == [True] * 4
+    assert run(capsys, "check", files[0])[0] == 2
+
+
+def test_check_fails_where_the_cpu_answers_otherwise():
+    labels = np.zeros(200, int)
+    here = {"class_id": np.r_[labels, np.ones(80, int)], "is_adversarial": np.arange(280) >= 200}
+    cpu = {"class_id": np.r_[labels, np.ones(79, int), 0], "is_adversarial": np.arange(280) < 40}
+    test = kad.data.ImageSet(labels, labels, None)
+    assert [each.passed for each in compare(here, here, test, 40)] == [True] * 4
+    assert [each.passed for each in compare(here, cpu, test, 40)] == [False] * 4

@@ -3,6 +3,9 @@
 import subprocess
 import sys
 
+import keras
+import tensorflow as tf
+
 PROGRAM = """
 import tensorflow as tf
 cpu = tf.config.list_physical_devices("CPU")[0]
@@ -40,3 +43,11 @@ for expected, *others in zip(alone, spread, compiled):
 def test_two_replicas_and_xla_give_the_results_of_one_plain_graph(tmp_path):
     result = subprocess.run([sys.executable, "-c", PROGRAM], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
+
+
+def test_a_guard_judges_without_tf32_and_leaves_it_as_it_was(guard, data):
+    enabled, during = tf.config.experimental.tensor_float_32_execution_enabled, []
+    callback = keras.callbacks.LambdaCallback(on_predict_batch_end=lambda *_: during.append(enabled()))
+    guard.inspect(data["test"][0][:4], lambda _: during.append(enabled()))
+    guard.predict(data["test"][0][:4], verbose=0, callbacks=[callback])
+    assert during == [False, False] and enabled()

@@ -46,6 +46,10 @@ def is_a_tone_curve(change, images):
     return all(np.ptp(each[..., 0][image[..., 0] == 0]) == 0 for each, image in zip(change, images, strict=True))
 
 
+def is_a_blend_with_the_mirror_image(change, images):
+    return np.all(np.abs(change) <= 0.6 * np.abs(images[:, ::-1] - images) + 1e-6)
+
+
 def is_a_gain(change, images):
     return np.all(np.abs(change) <= 0.95 * images + 1e-6)
 
@@ -59,6 +63,7 @@ def is_a_gain(change, images):
         (a.Warp(1.5), stays_near_the_ink),
         (a.Recolor(0.9), is_a_tone_curve),
         (a.Shading(0.95), is_a_gain),
+        (a.Reflection(0.6), is_a_blend_with_the_mirror_image),
     ],
     ids=lambda value: getattr(value, "__name__", type(value).__name__),
 )

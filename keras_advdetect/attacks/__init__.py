@@ -8,7 +8,7 @@ from keras_advdetect.attacks.base import Attack
 from keras_advdetect.attacks.carlini_wagner import CarliniWagner
 from keras_advdetect.attacks.deepfool import DeepFool
 from keras_advdetect.attacks.feature_matching import FeatureMatching
-from keras_advdetect.attacks.functional import Recolor, Shading, Warp
+from keras_advdetect.attacks.functional import Recolor, Reflection, Shading, Warp
 from keras_advdetect.attacks.gradient import BIM, FGSM, MIM, PGD
 from keras_advdetect.attacks.patch import Patch
 from keras_advdetect.attacks.rays import RayS
@@ -36,6 +36,7 @@ __all__ = [
     "Patch",
     "RayS",
     "Recolor",
+    "Reflection",
     "SelectivePGD",
     "Shading",
     "Square",

@@ -1,4 +1,7 @@
-"""Attacks that edit a picture as a photo editor could, and add no noise. The default guard is never fitted on them."""
+"""Attacks that edit a picture as a photo editor could, and add no noise.
+
+The default guard is never fitted on `Recolor` or `Reflection`, so the report can show how it meets a new kind.
+"""
 
 import dataclasses
 
@@ -107,3 +110,32 @@ class Shading(ParametricAttack):
 
     def render(self, parameters: Tensor, state: State) -> Tensor:
         return state["origin"] * (1 + per_image(state["strength"]) * enlarged(parameters, state))
+
+
+@dataclasses.dataclass(frozen=True)
+class Reflection(ParametricAttack):
+    """Blends each part of the image a little with the image turned upside down, as a reflection in glass would.
+
+    Call it as `attack(model, images, labels)`. It returns images of the same shape, type and range.
+
+    Args:
+        strength: The largest share of the reflection. A negative share moves a pixel away from it.
+        scale: The share is chosen at one point for every so many pixels.
+        steps, step_size, early_stop, confidence: As for every `ParametricAttack`. By default it takes up to 30 steps
+            of an eighth of `strength`, and stops at a logit margin of 3.
+
+    Example:
+        attacked = Reflection(strength=0.25)(model, images, labels)
+    """
+
+    strength: Amount = 0.25
+    scale: float = 2
+
+    AMOUNTS = (*ParametricAttack.AMOUNTS, "strength")
+
+    def parameter_shape(self, image_shape: Shape) -> Shape:
+        return coarse(image_shape, self.scale, channels=1)
+
+    def render(self, parameters: Tensor, state: State) -> Tensor:
+        origin = state["origin"]
+        return origin + per_image(state["strength"]) * enlarged(parameters, state) * (tf.reverse(origin, [1]) - origin)

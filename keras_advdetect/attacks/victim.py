@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_advdetect.attacks import norms
 from keras_advdetect.backend import frozen, internals
+from keras_advdetect.backend.cache import cached
 from keras_advdetect.backend.types import Tensor
 from keras_advdetect.classifier import Classifier, Snapshot
 from keras_advdetect.classifier.following import follow
@@ -58,7 +59,12 @@ class Target:
         if self.weights == "live":
             return frozen.live(inputs, outputs)
         hold = frozen.shared if self.weights == "shared" else tf.constant
-        return frozen.freeze(inputs, outputs, hold=hold, rough=self.rough)
+        function = frozen.freeze(inputs, outputs, hold=hold, rough=self.rough)
+        if self.weights == "constant":
+            return function
+        # Traced once for all attacks.
+        key = self.rough, *map(id, keras.tree.flatten((inputs, outputs)))
+        return cached(self.owner, key, lambda: tf.function(function, autograph=False))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -46,18 +46,22 @@ def select(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
 
 
 def batched(
-    images: KerasTensor, outputs: Any, shape: Sequence[int] | None = None, rough: bool = False
+    images: KerasTensor,
+    outputs: Any,
+    shape: Sequence[int] | None = None,
+    weights: Literal["live", "frozen", "rough"] = "live",
 ) -> Callable[..., Any]:
-    """Compile the graph from `images` to `outputs`: on live weights, or frozen and `rough` as `frozen.freeze` says.
+    """Compile the graph from `images` to `outputs`. Frozen weights are faster, and rough ones more so: see `frozen`.
 
     The result takes an array, or a count and a function from a slice to that part of the images.
     """
     shape = shape or images.shape[1:]
-    graph = frozen.freeze(images, outputs, hold=frozen.shared, rough=True) if rough else frozen.live(images, outputs)
-    function, size = (
-        tf.function(graph, autograph=False).get_concrete_function(tf.TensorSpec((None, *shape))),
-        batch_size(shape),
-    )
+    if weights == "live":
+        graph = frozen.live(images, outputs)
+    else:
+        graph = frozen.freeze(images, outputs, hold=frozen.shared, rough=weights == "rough")
+    function = tf.function(graph, autograph=False).get_concrete_function(tf.TensorSpec((None, *shape)))
+    size = batch_size(shape)
 
     def run(source: Any, read: Callable[[slice], np.ndarray] | None = None, on_batch: Advance | None = None) -> Any:
         count, read = (source, read) if read else (len(source), source.__getitem__)

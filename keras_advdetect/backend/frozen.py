@@ -40,11 +40,8 @@ def freeze(
     """
     if not fits(inputs, outputs):
         return live(inputs, outputs)
-    # Pixels need more than bfloat16's eight bits, and with many channels they cannot be told from features.
-    bands = any(len(x.shape) == 4 and x.shape[3] > convolution.MAX_IMAGE_CHANNELS for x in keras.tree.flatten(inputs))
-    step = functools.partial(
-        _step, _Options(gradients and not accelerated(), hold, rough and not bands and bfloat16_pays())
-    )
+    rough = rough and bfloat16_pays() and _suits_bfloat16(inputs, outputs)
+    step = functools.partial(_step, _Options(gradients and not accelerated(), hold, rough))
     return lambda values: keras.tree.map_structure(_in_float32, graph.replay(inputs, outputs, values, step))
 
 
@@ -74,6 +71,16 @@ def fits(inputs: Any, outputs: Any) -> bool:
     return sum(4 * math.prod(weight.shape) for weight in weights.values()) <= MAX_CONSTANT_BYTES
 
 
+def _suits_bfloat16(inputs: Any, outputs: Any) -> bool:
+    inputs = keras.tree.flatten(inputs)
+    # Pixels need more than bfloat16's eight bits, and with many channels they cannot be told from features.
+    if any(len(x.shape) == 4 and x.shape[3] > convolution.MAX_IMAGE_CHANNELS for x in inputs):
+        return False
+    operations = (node.operation for node in graph.nodes(inputs, keras.tree.flatten(outputs)))
+    layers = (layer for each in operations if isinstance(each, keras.Layer) for layer in graph.sublayers(each))
+    return not any(isinstance(layer, keras.layers.DepthwiseConv2D) for layer in layers)  # its gradient is slow in it
+
+
 class _Options(NamedTuple):
     gradients: bool
     hold: Hold
@@ -90,6 +97,7 @@ class _Pending:
     kernel: np.ndarray | None = None
     bias: Any = 0.0
     stride: int = 1
+    depthwise: str = ""  # for a depthwise convolution, its padding by name
     result: Tensor = None
 
 
@@ -100,7 +108,7 @@ def _step(options: _Options, operation: Any, *args: Any, **kwargs: Any) -> Any:
     if getattr(operation, "data_format", None) == "channels_last" and not getattr(operation, "lora_enabled", False):
         if kind is keras.layers.ZeroPadding2D:
             return _Pending(_compute(x), operation.padding, options)
-        if kind is keras.layers.Conv2D and (pending := _convolution(operation, x, options)):
+        if kind in _FOLDED and (pending := _FOLDED[kind](operation, x, options)):
             linear = operation.activation is keras.activations.linear
             return pending if linear else operation.activation(_compute(pending))
         if kind is keras.layers.Conv2D and operation.groups > 1:
@@ -132,6 +140,18 @@ def _convolution(layer: keras.layers.Conv2D, x: Any, options: _Options) -> _Pend
         return None
     bias = _value(layer.bias) if layer.use_bias else 0.0
     return _Pending(source, x.padding if padded else padding, options, _value(layer.kernel), bias, layer.strides[0])
+
+
+def _depthwise(layer: keras.layers.DepthwiseConv2D, x: Any, options: _Options) -> _Pending | None:
+    if max(layer.dilation_rate) > 1 or layer.strides[0] != layer.strides[1]:
+        return None
+    kernel, bias = _value(layer.kernel), _value(layer.bias) if layer.use_bias else 0.0
+    # With its filters along the last axis, a batch norm folds into it as into any other kernel.
+    kernel = kernel.reshape(*kernel.shape[:2], 1, -1)
+    return _Pending(_compute(x), ((0, 0), (0, 0)), options, kernel, bias, layer.strides[0], layer.padding.upper())
+
+
+_FOLDED: dict[type, Any] = {keras.layers.Conv2D: _convolution, keras.layers.DepthwiseConv2D: _depthwise}
 
 
 def _grouped(layer: keras.layers.Conv2D, x: Tensor) -> Tensor:
@@ -179,8 +199,11 @@ def _convolve(pending: _Pending) -> Tensor:
     assert kernel is not None
     source, bias = pending.source, np.broadcast_to(np.float32(pending.bias), kernel.shape[3])
     if pending.options.rough:
-        dtype = tf.bfloat16 if convolution.suits_bfloat16(kernel.shape) else tf.float32
+        dtype = tf.bfloat16 if convolution.suits_bfloat16(kernel.shape) else source.dtype
         source, kernel, bias = tf.cast(source, dtype), *(each.astype(dtype.as_numpy_dtype) for each in (kernel, bias))
+    if pending.depthwise:
+        kernel = hold(kernel.reshape(*kernel.shape[:2], source.shape[3], -1))
+        return tf.nn.bias_add(tf.nn.depthwise_conv2d(source, kernel, (1, stride, stride, 1), pending.depthwise), bias)
     if not pending.options.gradients:
         return tf.nn.bias_add(convolution.forward(source, hold(kernel), stride, padding), bias)
     if convolution.is_mostly_padding(kernel.shape, source.shape):

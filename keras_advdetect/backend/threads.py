@@ -1,13 +1,15 @@
 """Runs independent jobs side by side."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import tensorflow as tf
 
 from keras_advdetect.backend.devices import accelerated
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 THREADS = 2  # TensorFlow spreads each large operation over all cores already, and each job holds its own activations
@@ -22,3 +24,15 @@ def side_by_side(jobs: Iterable[Callable[[], Result]]) -> list[Result]:
         return [job() for job in jobs]
     with ThreadPoolExecutor(THREADS) as pool:
         return list(pool.map(lambda job: job(), jobs))
+
+
+def prefetched(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """As `map`, but the next few results are made on threads while the caller works on the last."""
+    with ThreadPoolExecutor(THREADS) as pool:
+        pending: collections.deque[Future[Result]] = collections.deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > THREADS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

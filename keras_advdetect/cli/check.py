@@ -74,7 +74,7 @@ def check(args: Namespace) -> Result:
         with tf.device("CPU"):
             served = _served(version, images)
 
-    checks = _checks(here, served, test, len(few))
+    checks = compare(here, served, test, len(few))
     lines = [
         f"TensorFlow {tf.__version__} and Keras {keras.__version__}, on {describe()}. Times include compiling.",
         *(f"  {label:42}{took:7.1f} s" for label, took in seconds.items()),
@@ -102,7 +102,7 @@ def _served(version: str, images: np.ndarray) -> dict[str, np.ndarray]:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _checks(here: dict[str, np.ndarray], cpu: dict[str, np.ndarray], test: ImageSet, attacked: int) -> list[Check]:
+def compare(here: dict[str, np.ndarray], cpu: dict[str, np.ndarray], test: ImageSet, attacked: int) -> list[Check]:
     """The rows of the answers are the test images, then so many under PGD, and then as many under Carlini-Wagner."""
     clean, strong, minimal = slice(len(test)), slice(len(test), -attacked), slice(-attacked, None)
     labels = test.labels[:attacked]

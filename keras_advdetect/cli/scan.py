@@ -6,14 +6,14 @@ import dataclasses
 import itertools
 from argparse import Namespace
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import keras_advdetect as kad
-from keras_advdetect.backend.batching import chunk_size
+from keras_advdetect.backend.batching import batch_size
+from keras_advdetect.backend.threads import prefetched
 from keras_advdetect.cli.common import Result, check_writable, load_guard
 from keras_advdetect.cli.options import PREPROCESSING, NewCommand, preprocessing
 from keras_advdetect.data import formats, pictures
@@ -26,7 +26,6 @@ from keras_advdetect.serving.signatures import REFUSED
 ANSWERS = (*OUTPUTS, "score", "likely_class")
 COLUMNS = ("path", *OUTPUTS, "class_name", "error", "score", "likely_class")
 NAMED = 3  # of the files passed over, in the summary
-READERS = 2  # each may hold a picture of the largest size
 
 
 def register(command: NewCommand) -> None:
@@ -94,20 +93,19 @@ def _judged(guard: kad.GuardedModel, spec: InputSpec, files: Iterator[Path]) -> 
             return type(error)(str(error))  # without the traceback, which holds the whole picture
 
     names = guard.card.class_names
-    with ThreadPoolExecutor(READERS) as pool:
-        while batch := list(itertools.islice(files, chunk_size(spec.shape))):
-            loaded = list(pool.map(image, batch))
-            good = [each for each in loaded if isinstance(each, np.ndarray)]
-            outputs = guard.inspect(np.reshape(good, (-1, *spec.shape)))
-            answers = zip(*(outputs[name].tolist() for name in ANSWERS), strict=True)
-            for file, each in zip(batch, loaded, strict=True):
-                row: dict[str, Any]
-                if isinstance(each, ValueError):
-                    row = {"is_adversarial": True, "score": REFUSED["score"], "error": each}
-                else:
-                    row = dict(zip(ANSWERS, next(answers), strict=True))
-                    row["class_name"] = names[row["class_id"]] if names else ""
-                yield {"path": str(file), **row}
+    batches = iter(lambda: list(itertools.islice(files, batch_size(spec.shape))), [])
+    for loaded in prefetched(lambda batch: {file: image(file) for file in batch}, batches):
+        good = [each for each in loaded.values() if isinstance(each, np.ndarray)]
+        outputs = guard.inspect(np.reshape(good, (-1, *spec.shape)))
+        answers = zip(*(outputs[name].tolist() for name in ANSWERS), strict=True)
+        for file, each in loaded.items():
+            row: dict[str, Any]
+            if isinstance(each, ValueError):
+                row = {"is_adversarial": True, "score": REFUSED["score"], "error": each}
+            else:
+                row = dict(zip(ANSWERS, next(answers), strict=True))
+                row["class_name"] = names[row["class_id"]] if names else ""
+            yield {"path": str(file), **row}
 
 
 def _as_cell(value: Any) -> Any:

@@ -38,7 +38,7 @@ def with_decoder(training: TrainingSet) -> Classifier:
 
     height, width, channels = spec.unit_shape
     small = min(height, MAX_SIDE), min(width, MAX_SIDE)
-    encode, codes, targets = batched(images, [code, ends["logits"]], rough=True), [], []
+    encode, codes, targets = batched(images, [code, ends["logits"]], weights="rough"), [], []
     for part in in_chunks(training.originals):
         for unit in (
             [part, corruptions.warped(part, rng)] if small == (height, width) else [part]
@@ -77,7 +77,7 @@ def _fit(
         code, chosen, target = (tf.gather(table, rows) for table in tables)
         return tf.reduce_mean(tf.reduce_sum(tf.square(model([code, chosen]) - target), 1))
 
-    steps = int(np.clip(len(features) // 4, 100, 1500))
+    steps = int(np.clip(len(features) // 4, 100, 800))
     minimize(
         loss,
         model.trainable_weights,

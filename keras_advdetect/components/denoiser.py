@@ -55,7 +55,7 @@ class Denoiser:
     products: bool = False
     batch_size: int = 32
     epochs: float = 8
-    max_steps: int = 1200
+    max_steps: int = 1000
     learning_rate: float = 0.02
 
     def fit(self, training: TrainingSet, start: Part | None = None) -> Part:
@@ -153,9 +153,9 @@ FINE = Denoiser(
     attack_share=0.45,
     scored=True,
     batch_size=24,
-    epochs=10,
-    max_steps=1500,
-    learning_rate=0.035,
+    epochs=15,
+    max_steps=1800,
+    learning_rate=0.025,
 )
 BROAD = Denoiser("broad_denoiser", (40, 56, 64), (0, 24, 32), products=True)
 

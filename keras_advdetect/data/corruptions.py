@@ -128,6 +128,18 @@ def sticker(images: np.ndarray, rng: np.random.Generator, strength: float = 1) -
     return stuck
 
 
+def warped(images: np.ndarray, rng: np.random.Generator, strength: float = 1) -> np.ndarray:
+    """Each image rotated, scaled and moved a little: the same object, as a classifier has not yet seen it."""
+    count, height, width, _ = images.shape
+    angle, zoom = strength * rng.uniform(-0.2, 0.2, count), np.exp(strength * rng.uniform(-0.1, 0.1, count))
+    cos, sin, x, y = zoom * np.cos(angle), zoom * np.sin(angle), (width - 1) / 2, (height - 1) / 2
+    right, down = rng.uniform(-0.04, 0.04, (2, count)) * [[width], [height]]
+    transforms = [cos, -sin, x - cos * x + sin * y + right, sin, cos, y - sin * x - cos * y + down, 0 * cos, 0 * cos]
+    return np.asarray(
+        keras.ops.image.affine_transform(images, np.array(transforms, np.float32).T, "bilinear", "nearest")
+    )
+
+
 CORRUPTIONS: dict[str, Corruption] = {
     corruption.__name__: corruption
     for corruption in (
@@ -140,7 +152,7 @@ HELD_OUT = ("gamma", "screenshot")  # fitting never uses these, so they show how
 # Fitting draws from these evenly. Noise looks most like an attack, so it is listed most often.
 _IN_FITTING = (
     *(corruption for name, corruption in CORRUPTIONS.items() if name not in HELD_OUT),
-    *(noise, strong_noise, grain, jpeg, aliasing, aliasing),
+    *(noise, strong_noise, grain, jpeg, aliasing, aliasing, warped, warped),
 )
 _STRENGTHS_IN_FITTING = (0.3, 1.35)
 
@@ -160,18 +172,6 @@ def random_corruptions(images: np.ndarray, rng: np.random.Generator) -> np.ndarr
             result = jpeg(result, rng, rng.uniform(0.2, 1.2))
         corrupted[rows] = to_8_bits(result) if rng.random() < 0.75 else result
     return corrupted
-
-
-def warped(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Each image rotated, scaled and moved a little: the same object, as a classifier has not yet seen it."""
-    count, height, width, _ = images.shape
-    angle, zoom = rng.uniform(-0.2, 0.2, count), np.exp(rng.uniform(-0.1, 0.1, count))
-    cos, sin, x, y = zoom * np.cos(angle), zoom * np.sin(angle), (width - 1) / 2, (height - 1) / 2
-    right, down = rng.uniform(-0.04, 0.04, (2, count)) * [[width], [height]]
-    transforms = [cos, -sin, x - cos * x + sin * y + right, sin, cos, y - sin * x - cos * y + down, 0 * cos, 0 * cos]
-    return np.asarray(
-        keras.ops.image.affine_transform(images, np.array(transforms, np.float32).T, "bilinear", "nearest")
-    )
 
 
 def jpeg_round_trip(images: Tensor, qualities: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Data sets of stored pictures, which are decoded and resized as they are read."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from keras_advdetect.backend.threads import prefetched
 from keras_advdetect.data import formats, pictures, records
 from keras_advdetect.data.labels import as_labels, by_name
 from keras_advdetect.data.preprocessing import WHITE_LEVELS, Preprocessing
@@ -103,18 +105,20 @@ class Reader:
             level = next(level for level in WHITE_LEVELS if level >= max(brightest))
             preprocessing = dataclasses.replace(preprocessing, white_level=level)
 
-        def with_files() -> Iterator[BatchWithFiles]:
-            attacked = 0
-            for batch in _in_batches(rows()):
-                images, kept = [], []
-                for file, label in batch:
-                    try:
-                        picture = _named(pictures.load, file := _content(file), self.shape, preprocessing)
-                    except pictures.ScalingAttack:
-                        attacked += 1
-                        continue
+        def load(batch: list[Row]) -> tuple[list[np.ndarray], list[Row], int]:
+            """The images, their rows, and the number of scaling attacks that were left out."""
+            images, kept = [], []
+            for file, label in batch:
+                with contextlib.suppress(pictures.ScalingAttack):
+                    picture = _named(pictures.load, file := _content(file), self.shape, preprocessing)
                     images.append(_as_type(picture, np.uint16 if brightest else np.uint8))
                     kept.append((file, label))
+            return images, kept, len(batch) - len(kept)
+
+        def with_files() -> Iterator[BatchWithFiles]:
+            attacked = 0
+            for images, kept, left_out in prefetched(load, _in_batches(rows())):
+                attacked += left_out
                 if kept:
                     yield np.stack(images), _labels(kept), [file for file, _ in kept]
             if attacked:

@@ -30,7 +30,6 @@ IMITATED_BY = {
     "MIM": "BIM",
     "AutoPGD": "PGD",
     "CarliniWagner": "MidtoneDeepFool",
-    "Shading": "SmoothLuminancePGD",
     **dict.fromkeys(("Square", "GuardSquare", "RayS", "SaltAndPepper"), "structured noise"),
 }
 

@@ -38,13 +38,14 @@ def _textbook(runner: Runner, radii: Sequence[float]) -> list[a.Attack]:
 
 
 def _realistic(runner: Runner, epsilon: float) -> list[a.Attack]:
-    """Attacks that leave no colour noise, saved as 8-bit pictures. Fitting imitates all but Warp and Recolor."""
+    """Attacks that leave no colour noise, saved as 8-bit pictures. Fitting imitates all but Recolor and Reflection."""
     channels = runner.clean.spec.unit_shape[2]
     suite: list[a.Attack] = [
         a.LowFrequencyPGD(epsilon, scale=2, quantize=True),
         a.Patch(quantize=True),
         a.Warp(quantize=True),
         a.Recolor(quantize=True),
+        a.Reflection(quantize=True),
         a.Shading(quantize=True),
     ]
     if channels > 1:

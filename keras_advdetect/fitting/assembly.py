@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from keras_advdetect.backend.batching import batched
-from keras_advdetect.backend.devices import bfloat16_pays, without_tf32
+from keras_advdetect.backend.devices import without_tf32
 from keras_advdetect.backend.part import Part
 from keras_advdetect.backend.threads import side_by_side
 from keras_advdetect.classifier import Classifier
@@ -34,7 +34,7 @@ from keras_advdetect.fitting.warm_start import denoisers_of, learned_from
 from keras_advdetect.guard import Card, GuardedModel
 from keras_advdetect.guard.decision import Decision
 from keras_advdetect.guard.wiring import SharedParts, detect
-from keras_advdetect.progress import Advance, Verbose, progress
+from keras_advdetect.progress import Verbose, progress
 
 Detectors = str | Detector | Sequence[Detector] | None
 
@@ -42,7 +42,6 @@ FAST = (LightObservers(), PixelHead(), Margin(), Reconstruction())
 DEFAULT = (SecondView(), GeometricView(), *FAST)
 PRESETS = {"fast": FAST, "default": DEFAULT, "hardened": (*DEFAULT, RobustHead())}
 HELD_OUT = 0.15  # the share of the images that is kept from the detectors, to learn how their scores are spread
-TIE = 0.01  # of the usual top logit, which is several times the error of a margin in bfloat16
 MAX_KEPT_SCORES = 200  # of each attack's held-out examples, in the card
 PART_NAMES = (
     "images",
@@ -117,7 +116,7 @@ def fit_guard(
         scores, attack_scores = detect(seen, scorers), ()
         if held_out:
             rest = _training_set(shared.classifier, examples, range(held_out), 2, for_fusion, verbose)
-            rest, values = _run(rest, images, seen.logits, scores, "Weighing the detectors")
+            rest, values = _run(rest, images, seen.classes, scores, "Weighing the detectors")
             fusion = ScoreFusion(name="fusion")
             fusion.fit(values[~rest.attacked], values[rest.fooled], [Member(d.weight, d.stands_alone) for d in chosen])
             totals = np.sum(fusion(values), 1)[rest.attacked]
@@ -189,28 +188,19 @@ def _features(detectors: list[Detector], shared: SharedParts, training: Training
     wanted = {index: each for index, detector in enumerate(detectors) if (each := detector.features(seen)) is not None}
     found: dict[int, Any] = {}
     if wanted or training.attacked.any():
-        training, found = _run(training, images, seen.logits, wanted, "Watching the classifier")
+        training, found = _run(training, images, seen.classes, wanted, "Watching the classifier")
     if not training.fooled.any() and any(detectors[index].needs_attacks for index in wanted):
         raise ValueError("No attack fooled the classifier, so there is nothing to learn from. Use larger budgets.")
     return training, [found.get(index) for index in range(len(detectors))]
 
 
-def _run(training: TrainingSet, images: Any, logits: Any, outputs: Any, label: str) -> tuple[TrainingSet, Any]:
+def _run(training: TrainingSet, images: Any, classes: Any, outputs: Any, label: str) -> tuple[TrainingSet, Any]:
     """The training set with the classifier's answers, and `outputs` for each of its rows."""
-
-    def run(rows: np.ndarray, rough: bool, advance: Advance | None = None) -> Any:
-        function = batched(images, [logits, outputs], rough=rough)
-        return function(len(rows), lambda part: training.spec.from_unit(training.images(rows[part])), advance)
-
     with progress(label, len(training.sources), training.verbose) as advance:
-        found = run(np.arange(len(training.sources)), True, advance)
-        # Where two classes nearly tie, as after a minimal attack, rounding would decide between them.
-        second, first = np.sort(found[0], 1)[:, -2:].T
-        tied = np.flatnonzero(first - second < TIE * np.median(first - found[0].mean(1)))
-        if bfloat16_pays() and len(tied):
-            for values, exact in zip(*map(keras.tree.flatten, (found, run(tied, False))), strict=True):
-                values[tied] = exact
-    return training.with_answers(found[0].argmax(1)), found[1]
+        answers, values = batched(images, [classes, outputs], weights="rough")(
+            len(training.sources), lambda rows: training.spec.from_unit(training.images(rows)), advance
+        )
+    return training.with_answers(answers), values
 
 
 def _by_attack(examples: Examples, rows: np.ndarray, scores: np.ndarray, fooled: np.ndarray) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_advdetect.attacks import Attack, DeepFool, JpegPGD, ThroughResize
+from keras_advdetect.attacks import Attack, JpegPGD, ThroughResize
 from keras_advdetect.attacks.victim import Target
 from keras_advdetect.backend.batching import chunk_size
 from keras_advdetect.backend.threads import side_by_side
@@ -161,11 +161,8 @@ def generate_examples(
     else:
         jobs = [(type(attack).__name__, attack, np.arange(len(clean))) for attack in attacks]
     with progress("Attacking", sum(len(rows) for *_, rows in jobs), verbose) as advance:
-        # DeepFool stops on the decision boundary, which rounding would move. So may any attack that the user gives.
         runs = [
-            functools.partial(
-                _run, job, rough if attacks is None and not isinstance(job[1], DeepFool) else exact, clean, own, advance
-            )
+            functools.partial(_run, job, rough if attacks is None else exact, clean, own, advance)
             for job, own in zip(jobs, rng.spawn(len(jobs)), strict=True)
         ]
         made += side_by_side(runs)

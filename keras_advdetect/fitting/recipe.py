@@ -17,6 +17,8 @@ from keras_advdetect.attacks import (
     LowFrequencyPGD,
     LuminancePGD,
     Patch,
+    Shading,
+    Warp,
 )
 from keras_advdetect.attacks.victim import Target
 from keras_advdetect.backend.batching import chunk_size
@@ -34,6 +36,7 @@ from keras_advdetect.loading import memorization
 Job = tuple[str, Attack, np.ndarray]  # a name, an attack, and the rows of the images to run it on
 
 MAX_BUDGET = 0.5
+ENOUGH_IMAGES = 1_500  # beyond these, attacks grow with the root of the images, since they are reused on other images
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +134,9 @@ class Recipe:
         yield job(LuminancePGD, 0.15, epsilon=scales(2, 8))
         yield job(LowFrequencyPGD, 0.15, epsilon=scales(3, 10), scale=2)
         yield job(LowFrequencyPGD, 0.2, epsilon=scales(5, 14), scale=4)
-        yield job(SmoothLuminancePGD, 0.22, epsilon=scales(5, 14), scale=2.5)
+        yield job(SmoothLuminancePGD, 0.12, epsilon=scales(5, 14), scale=2.5)
+        yield job(Shading, 0.14, strength=(0.12, 0.4), scale=3.5)
+        yield job(Warp, 0.18, distance=(0.4, 1.0))
         yield job(BandPassPGD, 0.1, epsilon=scales(10, 30), scale=2)
         yield job(TexturePGD, 0.25, epsilon=scales(2, 7))
         yield job(Patch, 0.12, area=(0.015, 0.08))
@@ -140,7 +145,7 @@ class Recipe:
 
 
 def _rows(share: float, images: int, rng: np.random.Generator) -> np.ndarray:
-    return rng.permutation(images)[: math.ceil(share * images)]
+    return rng.permutation(images)[: math.ceil(share * min(images, math.sqrt(ENOUGH_IMAGES * images)))]
 
 
 def _log_uniform(low: float, high: float, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -84,7 +84,7 @@ class GuardedModel(keras.Model):
     def set_threshold(self, threshold: float) -> None:
         """Move the threshold. `calibrate` finds the one for a false-alarm rate."""
         self._decision.threshold.assign(threshold)
-        clear_cache(self)  # compiled attacks hold the old threshold
+        clear_cache(self)  # compiled graphs hold the old threshold
         detection = [
             (name, sum(x > threshold for x in scores), len(scores)) for name, scores in self.card.attack_scores
         ]
@@ -134,7 +134,7 @@ class GuardedModel(keras.Model):
         Example:
             >>> guard.inspect(attacked)["likely_class"]
         """
-        run = cached(self, "inspect", lambda: batching.batched(self.input, self.all_outputs))
+        run = cached(self, "inspect", lambda: batching.batched(self.input, self.all_outputs, weights="frozen"))
         with without_tf32():
             return run(self.classifier.conform(images), on_batch=on_batch)
 

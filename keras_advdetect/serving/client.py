@@ -13,6 +13,7 @@ import tensorflow as tf
 from PIL import Image
 from tensorflow_serving.apis import get_model_metadata_pb2, predict_pb2, prediction_service_pb2_grpc
 
+from keras_advdetect.backend.threads import prefetched
 from keras_advdetect.data import pictures
 from keras_advdetect.data.input_spec import InputSpec
 from keras_advdetect.data.preprocessing import Preprocessing
@@ -32,6 +33,16 @@ class _Served:
     version: int
     images: tf.TensorSpec
     spec: InputSpec | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Decoded:
+    """Files, and the rows that one version takes for those of them that are `usable`."""
+
+    files: Sequence[pictures.File]
+    served: _Served
+    rows: np.ndarray
+    usable: list[bool]
 
 
 class Client:
@@ -99,7 +110,7 @@ class Client:
         if np.iterable(images) and not isinstance(images, Sequence) and not tf.is_tensor(images):
             images = images if getattr(images, "ndim", 1) > 1 else list(images)  # such as `Path.glob`, or a column
         if isinstance(images, Sequence) and (not images or _is_file(images[0])):
-            parts = [self._judge_files(files, details) for files in self._split(images)]
+            parts = list(self._judge_files(images, details))
         else:
             images, wanted = np.asarray(images), self._served.images
             if not wanted.shape.is_compatible_with(images.shape):
@@ -145,20 +156,18 @@ class Client:
         rows = images.astype(self._served.images.dtype.name)
         return self._ask("details" if details else "serving_default", "images", rows)
 
-    def _judge_files(self, files: Sequence[pictures.File], details: bool) -> Outputs:
-        contents = [_contents(file) for file in files]
-        served = self._served
-        outputs, version = self._send_files(contents, served, details)
-        if version != served.version:  # a new version has taken over, and may preprocess files in another way
-            self._known = None
-            outputs, _ = self._send_files(contents, self._served, details)
-        return outputs
+    def _judge_files(self, files: Sequence[pictures.File], details: bool) -> Iterator[Outputs]:
+        """The next files are decoded while the server works on these. Requests stay in order, for its history."""
+        for batch in prefetched(self._decode, (list(map(_contents, part)) for part in self._split(files))):
+            outputs, version = self._send(batch, details)
+            if version != batch.served.version:  # a new version has taken over, and may preprocess files in another way
+                self._known = None
+                outputs, _ = self._send(self._decode(batch.files), details)
+            yield outputs
 
-    def _send_files(self, files: Sequence[pictures.File], served: _Served, details: bool) -> tuple[Outputs, int]:
-        if details and not served.spec:
-            raise ValueError("This export gives `details` only for arrays. Export the guard again.")
-        shape, usable = tuple(served.images.shape[1:]), []
-        rows: list[Any] = []
+    def _decode(self, files: Sequence[pictures.File]) -> _Decoded:
+        served, usable = self._served, []
+        shape, rows = tuple(served.images.shape[1:]), list[Any]()
         for file in files:
             try:
                 rows.append(pictures.model_input(file, served.spec) if served.spec else _as_png(file, shape))
@@ -167,11 +176,18 @@ class Client:
                 name = f"The file {file}" if isinstance(file, str | os.PathLike) else "A file"
                 logging.getLogger(__name__).warning("%s is flagged, since %s.", name, error)
                 usable.append(False)
-        if served.spec:
-            outputs, version = self._judge(np.reshape(rows, (-1, *shape)), details)
+        return _Decoded(
+            files, served, np.reshape(rows, (-1, *shape)) if served.spec else np.array(rows, object), usable
+        )
+
+    def _send(self, batch: _Decoded, details: bool) -> tuple[Outputs, int]:
+        if batch.served.spec:
+            outputs, version = self._judge(batch.rows, details)
+        elif details:
+            raise ValueError("This export gives `details` only for arrays. Export the guard again.")
         else:
-            outputs, version = self._ask("pictures", "pictures", np.array(rows, object))
-        return with_refused_rows(outputs, np.array(usable)), version
+            outputs, version = self._ask("pictures", "pictures", batch.rows)
+        return with_refused_rows(outputs, np.array(batch.usable)), version
 
     def _split(self, rows: Any) -> Iterator[Any]:
         size = int(np.clip(MAX_BYTES // (4 * self._served.images.shape[1:].num_elements()), 1, MAX_ROWS))

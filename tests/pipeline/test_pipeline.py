@@ -11,6 +11,8 @@ from ml_metadata import metadata_store, proto
 from tfx import v1 as tfx
 
 import keras_advdetect as kad
+from keras_advdetect import digits
+from keras_advdetect.data.duplicates import perceptual_hashes
 from keras_advdetect.tfx import classifier_components, storage
 
 PIPELINES = Path(__file__).parents[2] / "pipelines"
@@ -66,6 +68,32 @@ def test_the_pushed_guard_answers_over_grpc(root, data):
         clean, caught = client.predict(images), client.predict(attacked)
     assert np.mean(clean["class_id"] == labels) > 0.93 and clean["is_adversarial"].mean() < 0.03
     assert caught["is_adversarial"].mean() > 0.98
+
+
+def test_the_pipelines_guard_is_as_good_as_the_librarys(root):
+    model, (images, labels) = kad.guard.load(root / "demo/classifier.keras"), digits.load()
+    piped = kad.guard.load(max(root.glob("artifacts/FitGuard/*/*/**/guard.keras")))
+    used = np.isin(perceptual_hashes(images), piped.card.fitted_on)
+    examples = kad.generate_examples(model, (images[used], labels[used]), seed=0, verbose=False)
+    direct = kad.fit_guard(model, examples, seed=0, verbose=False)
+    assert used.sum() > 1000 and (piped.card.detectors, piped.card.attacks) == (
+        direct.card.detectors,
+        direct.card.attacks,
+    )
+
+    images, labels = images[~used][-1500:], labels[~used][-1500:]
+    a, few = kad.attacks, (images[:150], labels[:150])
+    attacked = np.concatenate(
+        [each(model, *few) for each in (a.JpegPGD(0.15), a.Shading(0.6), a.Warp(1), a.Reflection(0.5))]
+    )
+    attacked = attacked[np.argmax(model(attacked), 1) != np.tile(few[1], 4)]
+
+    def detected(guard):
+        clean, hostile = (guard.inspect(each)["detector_scores"].sum(1) for each in (images, attacked))
+        return np.mean(hostile > np.quantile(clean, 0.99))
+
+    print(rates := [detected(piped), detected(direct)], len(attacked))
+    assert len(attacked) > 300 and rates[0] > max(rates[1] - 0.06, 0.7)
 
 
 def test_a_second_run_is_served_from_the_cache(root):
