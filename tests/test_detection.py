@@ -27,7 +27,7 @@ def batch(guard, data):
 
 @pytest.mark.parametrize(
     "attack",
-    [a.MIM(0.2), a.AutoPGD(0.15, 10), a.Square(0.25, 100), a.Recolor(0.5)],
+    [a.MIM(0.2), a.AutoPGD(0.15, 10), a.Square(0.25, 100), a.Reflection(0.6)],
     ids=lambda value: type(value).__name__,
 )
 def test_attacks_that_fitting_did_not_use_are_caught(guard, batch, attack):
@@ -36,7 +36,7 @@ def test_attacks_that_fitting_did_not_use_are_caught(guard, batch, attack):
     out = guard.inspect(dataclasses.replace(attack, seed=0)(guard, images, labels))
     fooled, flagged = out["class_id"] != labels, out["is_adversarial"]
     assert fooled.sum() > 30
-    assert flagged[fooled].mean() > (0.8 if isinstance(attack, a.Recolor) else 0.95)
+    assert flagged[fooled].mean() > (0.8 if isinstance(attack, a.Reflection) else 0.95)
 
 
 def test_the_likely_class_is_the_true_one_for_attacks_and_the_answer_for_the_rest(guard, batch):

@@ -100,7 +100,7 @@ def test_the_four_attackers_are_reported_apart_on_the_same_images(report):
 def test_it_says_what_fitting_has_seen_and_what_was_tested(report):
     found = report.to_dict()
     seen = {name.split()[0]: each["seen_in_fitting"] for name, each in found["attacks"].items()}
-    assert seen["Square"] and seen["RayS"] and seen["Warp"] and not (seen["Reflection"] or seen["Recolor"])
+    assert seen["Square"] and seen["RayS"] and seen["Warp"] and not (seen["Reflection"] or seen["Frame"])
     assert not all(each["seen_in_fitting"] for each in found["ordinary_changes"].values())
     tested, left_out = found["provenance"], found["provenance"]["data"]["left_out"]
     assert left_out["fitting"] > 20 and left_out["calibration"] > 8 and 50 <= sum(left_out.values()) <= 53

@@ -38,6 +38,10 @@ def is_one_square(change, images):
     return all(np.ptp(np.argwhere(each.any(2)), axis=0).max() < 11 for each in change)
 
 
+def keeps_to_the_border(change, images):
+    return not change[:, 4:-4, 4:-4].any() and change[:, 3, 4:-4].any()
+
+
 def stays_near_the_ink(change, images):
     return not change[np.asarray(keras.ops.max_pool(images, 5, 1, "same")) == 0].any()
 
@@ -60,6 +64,7 @@ def is_a_gain(change, images):
         (a.LuminancePGD(0.2), is_luminance),
         (a.LowFrequencyPGD(0.3), is_smooth),
         (a.Patch(0.15, seed=0), is_one_square),
+        (a.Frame(0.15), keeps_to_the_border),
         (a.Warp(1.5), stays_near_the_ink),
         (a.Recolor(0.9), is_a_tone_curve),
         (a.Shading(0.95), is_a_gain),

@@ -10,7 +10,7 @@ from keras_advdetect.attacks.deepfool import DeepFool
 from keras_advdetect.attacks.feature_matching import FeatureMatching
 from keras_advdetect.attacks.functional import Recolor, Reflection, Shading, Warp
 from keras_advdetect.attacks.gradient import BIM, FGSM, MIM, PGD
-from keras_advdetect.attacks.patch import Patch
+from keras_advdetect.attacks.patch import Frame, Patch
 from keras_advdetect.attacks.rays import RayS
 from keras_advdetect.attacks.rbim import RBIM
 from keras_advdetect.attacks.resized import ThroughResize
@@ -28,6 +28,7 @@ __all__ = [
     "CarliniWagner",
     "DeepFool",
     "FeatureMatching",
+    "Frame",
     "GuardSquare",
     "JpegPGD",
     "LowFrequencyPGD",

@@ -1,7 +1,4 @@
-"""Attacks that edit a picture as a photo editor could, and add no noise.
-
-The default guard is never fitted on `Recolor` or `Reflection`, so the report can show how it meets a new kind.
-"""
+"""Attacks that edit a picture as a photo editor could, and add no noise."""
 
 import dataclasses
 

@@ -1,8 +1,9 @@
-"""The adversarial patch (Brown et al., 2017)."""
+"""Attacks that repaint a small part of the image freely."""
 
 import dataclasses
 import math
 
+import numpy as np
 import tensorflow as tf
 
 from keras_advdetect.attacks.base import Amount
@@ -50,3 +51,33 @@ class Patch(ParametricAttack):
             return (offsets >= 0) & (offsets < side)
 
         return super().perturb(victim, {**state, "mask": tf.cast(covered(0) & covered(1), tf.float32)}, seed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame(ParametricAttack):
+    """Repaints a thin border, and leaves the rest of each image as it is (Zajac et al., 2019).
+
+    Call it as `attack(model, images, labels)`. It returns images of the same shape, type and range.
+
+    Args:
+        width: The border's width, as a share of the image's shorter side. It is at least one pixel.
+        steps, step_size, early_stop, confidence: As for every `ParametricAttack`. By default it takes up to 30 steps
+            of an eighth of the pixel range, and stops at a logit margin of 3.
+
+    Example:
+        attacked = Frame(width=0.02)(model, images, labels)
+    """
+
+    width: Amount = 0.02
+
+    AMOUNTS = (*ParametricAttack.AMOUNTS, "width")
+
+    def parameter_shape(self, image_shape: Shape) -> Shape:
+        return image_shape
+
+    def render(self, parameters: Tensor, state: State) -> Tensor:
+        sizes = state["origin"].shape[1:3]
+        rows, columns = (np.minimum(np.arange(size), np.arange(size)[::-1]) for size in sizes)
+        depth = np.minimum.outer(rows, columns)[..., None].astype(np.float32)  # each pixel's distance from the edge
+        pixels = per_image(tf.maximum(tf.round(state["width"] * min(sizes)), 1))
+        return state["origin"] + tf.cast(pixels > depth, tf.float32) * parameters

@@ -60,10 +60,8 @@ class Target:
             return frozen.live(inputs, outputs)
         hold = frozen.shared if self.weights == "shared" else tf.constant
         function = frozen.freeze(inputs, outputs, hold=hold, rough=self.rough)
-        if self.weights == "constant":
-            return function
-        # Traced once for all attacks.
-        key = self.rough, *map(id, keras.tree.flatten((inputs, outputs)))
+        # It is traced once, for all attacks.
+        key = self.weights, self.rough, *map(id, keras.tree.flatten((inputs, outputs)))
         return cached(self.owner, key, lambda: tf.function(function, autograph=False))
 
 

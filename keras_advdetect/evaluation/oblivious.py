@@ -38,11 +38,12 @@ def _textbook(runner: Runner, radii: Sequence[float]) -> list[a.Attack]:
 
 
 def _realistic(runner: Runner, epsilon: float) -> list[a.Attack]:
-    """Attacks that leave no colour noise, saved as 8-bit pictures. Fitting imitates all but Recolor and Reflection."""
+    """Attacks that leave no colour noise, saved as 8-bit pictures. Fitting imitates all but Frame and Reflection."""
     channels = runner.clean.spec.unit_shape[2]
     suite: list[a.Attack] = [
         a.LowFrequencyPGD(epsilon, scale=2, quantize=True),
         a.Patch(quantize=True),
+        a.Frame(quantize=True),
         a.Warp(quantize=True),
         a.Recolor(quantize=True),
         a.Reflection(quantize=True),

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -172,6 +172,7 @@ def _fit_shared_parts(detectors: list[Detector], training: TrainingSet, earlier:
     denoisers = dict.fromkeys(denoiser for user in users for denoiser in user.denoisers)
     if denoisers and not training.attacked.any():
         raise ValueError("A denoiser learns from attacked images, and no attack was given.")
+    fits: list[Callable[[TrainingSet], Any]]
     fits = [*(functools.partial(each.fit, start=earlier.get(each.name)) for each in denoisers), with_decoder]
     *parts, classifier = side_by_side(
         functools.partial(fit, dataclasses.replace(training, rng=rng))

@@ -17,6 +17,7 @@ from keras_advdetect.attacks import (
     LowFrequencyPGD,
     LuminancePGD,
     Patch,
+    Recolor,
     Shading,
     Warp,
 )
@@ -36,7 +37,10 @@ from keras_advdetect.loading import memorization
 Job = tuple[str, Attack, np.ndarray]  # a name, an attack, and the rows of the images to run it on
 
 MAX_BUDGET = 0.5
-ENOUGH_IMAGES = 1_500  # beyond these, attacks grow with the root of the images, since they are reused on other images
+# Beyond so many images, or 160 photos, the attacks grow with the root of their number. More gave no more detection,
+# since the denoisers add each perturbation to other images too.
+ENOUGH_IMAGES = 1_500
+ENOUGH_VALUES = 24_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +86,7 @@ class Recipe:
         return _log_uniform(least or self.scale / 2, most, count, rng)
 
     def jobs(self, images: int, channels: int, rng: np.random.Generator) -> Iterator[Job]:
-        """The mix: about three attacks and fourteen gradients for each image, at many budgets and confidences."""
+        """The mix: up to three attacks and seventeen gradients for each image, at many budgets and confidences."""
         yield from self._noise_like(images, rng)
         yield from self._constrained(images, channels, rng)
 
@@ -90,7 +94,7 @@ class Recipe:
         """The textbook attacks, in three norms."""
 
         def draw(share: float, least: float | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            rows = _rows(share, images, rng)
+            rows = self._rows(share, images, rng)
             margins = self.margin * np.maximum(rng.uniform(-0.7, 1.3, len(rows)), 0) ** 2
             return rows, self.budgets(len(rows), rng, least), margins
 
@@ -109,7 +113,7 @@ class Recipe:
         rows, _, margins = draw(0.15)
         yield "MidtoneDeepFool", MidtoneDeepFool(steps=10, candidates=1, confidence=margins / 2), rows
         for kind, step, decay in ((AveragedPGD, 0.3, 1.0), (NoisyAveragedPGD, 0.25, 0.0)):
-            rows = _rows(0.22, images, rng)
+            rows = self._rows(0.22, images, rng)
             budgets = _log_uniform(self.scale, self.budget * 1.25, len(rows), rng)
             yield "AveragedPGD", kind(budgets, 8, step * budgets, decay=decay, mirror=self.mirror), rows
 
@@ -118,7 +122,7 @@ class Recipe:
 
         def job(kind: Any, share: float, **options: Any) -> Job:
             """A pair among the options is a range, which is drawn from for each image."""
-            rows = _rows(share, images, rng)
+            rows = self._rows(share, images, rng)
             drawn = {
                 name: _log_uniform(value[0], value[1], len(rows), rng) if isinstance(value, tuple) else value
                 for name, value in options.items()
@@ -136,6 +140,7 @@ class Recipe:
         yield job(LowFrequencyPGD, 0.2, epsilon=scales(5, 14), scale=4)
         yield job(SmoothLuminancePGD, 0.12, epsilon=scales(5, 14), scale=2.5)
         yield job(Shading, 0.14, strength=(0.12, 0.4), scale=3.5)
+        yield job(Recolor, 0.14, strength=(0.04, 0.15))
         yield job(Warp, 0.18, distance=(0.4, 1.0))
         yield job(BandPassPGD, 0.1, epsilon=scales(10, 30), scale=2)
         yield job(TexturePGD, 0.25, epsilon=scales(2, 7))
@@ -143,9 +148,9 @@ class Recipe:
         if channels in (1, 3):
             yield job(JpegPGD, 0.3, epsilon=scales(3, 10), quality=(60, 95))
 
-
-def _rows(share: float, images: int, rng: np.random.Generator) -> np.ndarray:
-    return rng.permutation(images)[: math.ceil(share * min(images, math.sqrt(ENOUGH_IMAGES * images)))]
+    def _rows(self, share: float, images: int, rng: np.random.Generator) -> np.ndarray:
+        enough = min(ENOUGH_IMAGES, ENOUGH_VALUES / self.values)
+        return rng.permutation(images)[: math.ceil(share * min(images, math.sqrt(enough * images)))]
 
 
 def _log_uniform(low: float, high: float, count: int, rng: np.random.Generator) -> np.ndarray:
