@@ -71,9 +71,10 @@ def test_folded_forms_give_the_layers_own_answers(kind, stride):
         shape, layer = (2, 2, 5), layers.Conv2D(6, 3, stride, "same", bias_initializer="random_normal")
     steps = [keras.Input(shape), layer, layers.BatchNormalization(), layers.Flatten(), layers.Dense(3, "tanh")]
     model, images = with_trained_norms(keras.Sequential(steps)), tf.random.normal((3, *shape))
-    found = scores_and_gradient(frozen.freeze(model.inputs[0], model.outputs[0]), images)
-    for ours, theirs in zip(found, scores_and_gradient(model, images), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    for gradients in (True, False):
+        found = scores_and_gradient(frozen.freeze(model.inputs[0], model.outputs[0], gradients), images)
+        for ours, theirs in zip(found, scores_and_gradient(model, images), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
 @pytest.mark.parametrize(("channels", "rounded"), [(3, True), (8, False)])

@@ -205,3 +205,18 @@ def test_the_threshold_is_the_lowest_that_holds_the_rate(count, fpr):
     # A new score is as likely to fall into any of the count + 1 gaps.
     gaps_above = count - calibration.threshold(np.arange(count), fpr)
     assert gaps_above / (count + 1) <= fpr + 1e-12 < (gaps_above + 1) / (count + 1)
+
+
+def test_compiled_answers_follow_the_threshold_and_the_weights(guard, data, tmp_path):
+    guard.save(tmp_path / "guard.keras")
+    copy, images = kad.guard.load(tmp_path / "guard.keras"), data["test"][0][:20]
+
+    def flagged():
+        return [out["is_adversarial"].mean() for out in (copy.predict(images, verbose=0), copy.inspect(images))]
+
+    assert max(flagged()) < 0.2
+    for restore in (lambda: copy.set_weights(guard.get_weights()), lambda: copy.load_weights(tmp_path / "guard.keras")):
+        copy.set_threshold(-1)
+        assert flagged() == [1, 1]
+        restore()
+        assert max(flagged()) < 0.2

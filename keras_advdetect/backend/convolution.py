@@ -1,4 +1,4 @@
-"""A convolution whose input gradient is a forward convolution too, for the CPU.
+"""Faster forms of the convolution, for the CPU. The main one makes its input gradient a forward convolution too.
 
 TensorFlow's backward kernel lays its weights out anew on each call. Without oneDNN, as on most CPUs that lack AVX-512,
 it does so for each image, and a ResNet's gradient costs fifteen forward passes instead of two.
@@ -85,6 +85,22 @@ def as_product(x: Tensor, kernel: np.ndarray, bias: np.ndarray, stride: int, pad
     rows, columns, filters, values = matrix.shape
     product = tf.reshape(x, (-1, values)) @ hold(matrix.reshape(-1, values).T)
     return tf.reshape(tf.nn.bias_add(product, np.tile(bias, rows * columns)), (-1, rows, columns, filters))
+
+
+def by_patches(x: Tensor, kernel: np.ndarray, bias: np.ndarray, stride: int, padding: Padding, hold: Hold) -> Tensor:
+    """The convolution as a product of patches and the kernel. It gains half as much, and the weights do not grow."""
+    _, height, width, channels = x.shape
+    rows, columns = (
+        np.arange(-before, pixels + after - size + 1, stride)[:, None] + np.arange(size)
+        for size, pixels, (before, after) in zip(kernel.shape[:2], (height, width), padding, strict=True)
+    )
+    row, column = rows[:, None, :, None], columns[None, :, None, :]
+    inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+    pixels = tf.pad(tf.reshape(x, (-1, height * width, channels)), [(0, 0), (0, 1), (0, 0)])  # the last is the padding
+    patches = tf.gather(pixels, np.where(inside, row * width + column, height * width).ravel(), axis=1)
+    matrix = kernel.reshape(-1, kernel.shape[3])
+    product = tf.nn.bias_add(tf.reshape(patches, (-1, len(matrix))) @ hold(matrix), bias)
+    return tf.reshape(product, (-1, len(rows), len(columns), kernel.shape[3]))
 
 
 def training_step(operation: Any, *args: Any, **kwargs: Any) -> Any:

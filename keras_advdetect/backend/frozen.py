@@ -204,10 +204,12 @@ def _convolve(pending: _Pending) -> Tensor:
     if pending.depthwise:
         kernel = hold(kernel.reshape(*kernel.shape[:2], source.shape[3], -1))
         return tf.nn.bias_add(tf.nn.depthwise_conv2d(source, kernel, (1, stride, stride, 1), pending.depthwise), bias)
+    if convolution.is_mostly_padding(kernel.shape, source.shape):
+        # An export often gets one image, and then its time goes on reading the weights.
+        form = convolution.as_product if pending.options.gradients else convolution.by_patches
+        return form(source, kernel, bias, stride, padding, hold)
     if not pending.options.gradients:
         return tf.nn.bias_add(convolution.forward(source, hold(kernel), stride, padding), bias)
-    if convolution.is_mostly_padding(kernel.shape, source.shape):
-        return convolution.as_product(source, kernel, bias, stride, padding, hold)
 
     @internals.custom_gradient
     def convolve(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from keras import KerasTensor
 
-from keras_advdetect.backend import batching, graph
+from keras_advdetect.backend import batching, frozen, graph
 from keras_advdetect.backend.cache import cached, clear_cache
 from keras_advdetect.backend.devices import without_tf32
 from keras_advdetect.backend.types import Tensor
@@ -84,11 +84,32 @@ class GuardedModel(keras.Model):
     def set_threshold(self, threshold: float) -> None:
         """Move the threshold. `calibrate` finds the one for a false-alarm rate."""
         self._decision.threshold.assign(threshold)
-        clear_cache(self)  # compiled graphs hold the old threshold
+        self._forget_compiled()
         detection = [
             (name, sum(x > threshold for x in scores), len(scores)) for name, scores in self.card.attack_scores
         ]
         self.card = dataclasses.replace(self.card, held_out_detection=tuple(detection))
+
+    def set_weights(self, weights: Any) -> None:
+        super().set_weights(weights)
+        clear_cache(self.get_layer("classifier"))
+        self._forget_compiled()
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+        super().load_weights(*args, **kwargs)
+        clear_cache(self.get_layer("classifier"))
+        self._forget_compiled()
+
+    def predict_step(self, data: Any) -> dict[str, Tensor]:
+        images, _, _ = keras.utils.unpack_x_y_sample_weight(data)
+        if not tf.is_tensor(images) or images.shape[1:] != self.input.shape[1:]:
+            return super().predict_step(data)  # Keras adapts such an input, or says what is wrong with it
+        return frozen.freeze(self.input, self.output, hold=frozen.shared)(tf.cast(images, tf.float32))
+
+    def _forget_compiled(self) -> None:
+        """Compiled graphs hold the weights as they were."""
+        self.predict_function = None
+        clear_cache(self)
 
     @property
     def _decision(self) -> keras.Layer:
