@@ -251,7 +251,7 @@ def test_on_an_accelerator_batches_have_one_size_and_xla_is_used_where_it_can_be
     batches, pad = [], base.padded
     monkeypatch.setattr(base, "padded", lambda rows, size: batches.append(pad(rows, size)) or batches[-1])
     assert np.mean(np.abs(attack(classifier, images, labels) - expected) > 1e-3) < 0.005
-    (function,) = (each for each in cache.entries(classifier.network).values() if callable(each))
+    (function,) = (each for each in cache.entries(classifier.network).values() if hasattr(each, "compiled"))
     assert function.compiled == compiles and set(map(len, batches)) == {8}
 
 

@@ -47,7 +47,7 @@ def test_two_replicas_and_xla_give_the_results_of_one_plain_graph(tmp_path):
 
 def test_a_guard_judges_without_tf32_and_leaves_it_as_it_was(guard, data):
     enabled, during = tf.config.experimental.tensor_float_32_execution_enabled, []
-    callback = keras.callbacks.LambdaCallback(on_predict_batch_end=lambda *_: during.append(enabled()))
+    callback = keras.callbacks.LambdaCallback(on_predict_batch_end=lambda *_, **__: during.append(enabled()))
     guard.inspect(data["test"][0][:4], lambda _: during.append(enabled()))
     guard.predict(data["test"][0][:4], verbose=0, callbacks=[callback])
     assert during == [False, False] and enabled()

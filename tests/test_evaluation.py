@@ -22,7 +22,7 @@ from keras_advdetect.metrics import Rate
 from tests.conftest import NAMES
 
 THROUGH = "undetected_success_rate"
-FITTED_ON = ("FGSM", "SmoothLuminancePGD", "structured noise")  # names that default fitting records
+FITTED_ON = ("FGSM", "Warp", "structured noise")  # names that default fitting records
 NOT_UTF8 = b"caf\xe9".decode(errors="surrogateescape")
 
 

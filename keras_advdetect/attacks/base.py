@@ -7,6 +7,7 @@ import functools
 import inspect
 import math
 import numbers
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
@@ -35,6 +36,7 @@ Amount = Any  # a number, or a sequence with one for each image
 ROUNDING_ERROR = 2**-9
 MIN_LEVELS = 15  # integer images in a narrower pixel range are a mistake, as uint8 is for a model of [0, 1]
 
+_tracing = threading.RLock()  # two threads that trace at once would share the model's half-built gradient function
 _NORM_NAMES = {"inf": math.inf, "linf": math.inf, "l2": 2, "2": 2, "l1": 1, "1": 1}
 _COMMON_HELP = """
 Usage:
@@ -205,7 +207,8 @@ class Attack(abc.ABC):
         ]
         key = (type(self), *design, spec.shape, spec.bounds, target.weights, target.rough, strategy)
         trace = functools.partial(self._trace, target, spec, strategy)
-        return cached(target.owner, key, lambda: PreferXLA(trace) if accelerated() else trace(False))
+        with _tracing:
+            return cached(target.owner, key, lambda: PreferXLA(trace) if accelerated() else trace(False))
 
     def _trace(
         self, target: Target, spec: InputSpec, strategy: tf.distribute.Strategy, xla: bool

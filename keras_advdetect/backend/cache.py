@@ -1,12 +1,10 @@
 """The one cache of what is costly to derive from a model, such as traced functions."""
 
 import gc
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
 _ATTRIBUTE = "_keras_advdetect_cache"
-_making = threading.RLock()  # two threads that trace at once would share half-built gradient functions
 
 
 class _Cache:
@@ -28,9 +26,7 @@ def cached(model: Any, key: Hashable, make: Callable[[], Any]) -> Any:
     """The value that is kept for `model` under `key`, made now if there is none."""
     kept = entries(model)
     if key not in kept:
-        with _making:
-            if key not in kept:
-                kept[key] = make()
+        kept[key] = make()
     return kept[key]
 
 

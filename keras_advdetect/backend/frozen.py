@@ -42,7 +42,7 @@ def freeze(
         return live(inputs, outputs)
     rough = rough and bfloat16_pays() and _suits_bfloat16(inputs, outputs)
     step = functools.partial(_step, _Options(gradients and not accelerated(), hold, rough))
-    return lambda values: keras.tree.map_structure(_in_float32, graph.replay(inputs, outputs, values, step))
+    return lambda values: keras.tree.map_structure(_in_float32, _replay(inputs, outputs, values, step))
 
 
 def shared(weights: np.ndarray) -> Tensor:
@@ -61,7 +61,7 @@ def constants_pay() -> bool:
 
 def live(inputs: Any, outputs: Any) -> Callable[[Any], Any]:
     """As `freeze`, but it reads the weights on every call."""
-    return lambda values: graph.replay(inputs, outputs, values, lambda operation, *args, **kw: operation(*args, **kw))
+    return lambda values: _replay(inputs, outputs, values, lambda operation, *args, **kw: operation(*args, **kw))
 
 
 def fits(inputs: Any, outputs: Any) -> bool:
@@ -69,6 +69,11 @@ def fits(inputs: Any, outputs: Any) -> bool:
     steps = graph.nodes(keras.tree.flatten(inputs), keras.tree.flatten(outputs))
     weights = {id(weight): weight for node in steps for weight in getattr(node.operation, "weights", ())}
     return sum(4 * math.prod(weight.shape) for weight in weights.values()) <= MAX_CONSTANT_BYTES
+
+
+def _replay(inputs: Any, outputs: Any, values: Any, step: graph.Call) -> Any:
+    with tf.name_scope("model"):  # a layer's name may start with an underscore, and the outermost scope's may not
+        return graph.replay(inputs, outputs, values, step)
 
 
 def _suits_bfloat16(inputs: Any, outputs: Any) -> bool:
