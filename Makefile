@@ -9,6 +9,9 @@ export TF_CPP_MIN_LOG_LEVEL = 2
 demo: $(VENV)/ready
 	$(VENV)/bin/keras-advdetect demo
 
+# The tests run side by side, and TensorFlow's threads would only compete for the cores.
+test test-tfx: export TF_NUM_INTRAOP_THREADS = 1
+
 test: $(VENV)/ready
 	$(VENV)/bin/pytest -n 2 --dist loadfile --ignore tests/pipeline
 
@@ -19,7 +22,7 @@ lint: $(VENV)/ready
 	$(VENV)/bin/lint-imports
 
 test-tfx: $(TFX_VENV)/ready
-	$(TFX_VENV)/bin/python -m pytest -n 2 --dist loadfile tests/test_backend.py tests/pipeline
+	$(TFX_VENV)/bin/python -m pytest tests/test_backend.py tests/pipeline
 
 $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)

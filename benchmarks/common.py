@@ -11,8 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
+import keras_advdetect as kad
 from keras_advdetect import data
+from keras_advdetect.backend.batching import batch_size
 from keras_advdetect.files import replacing
 
 Arrays = tuple[np.ndarray, np.ndarray]
@@ -64,6 +67,19 @@ def kept(path: Path, compute: Callable[[], Any]) -> Any:
         with replacing(path) as partial:
             partial.write_text(json.dumps(compute(), default=float))
     return json.loads(path.read_text())
+
+
+def one_pass(model: Path, folder: Path) -> float:
+    """Seconds for one image through the user's own compiled model, at the better of two batch sizes."""
+    return kept(folder / f"{model.stem}-pass.json", lambda: apart(_time_one_pass, model)[0])
+
+
+def _time_one_pass(path: Path) -> float:
+    model = kad.guard.load(path)
+    size, forward = batch_size(model.input_shape[1:]), tf.function(lambda images: model(images))
+    batches = {count: tf.ones((count, *model.input_shape[1:])) for count in (size, 4 * size)}
+    times = side_by_side({count: lambda batch=batch: forward(batch) for count, batch in batches.items()}, 15)
+    return min(took / count for count, took in times.items())
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -59,15 +59,6 @@ def write_pictures(case: Case, data: str, counts: dict[str, int]) -> None:
                 picture.save(partial / f"{labels[row]}/{row}.png", compress_level=1)
 
 
-def one_pass(case: Case) -> float:
-    """Seconds for one image through the user's own compiled model, at the better of two batch sizes."""
-    model = kad.guard.load(case.model)
-    size, forward = batch_size(model.input_shape[1:]), tf.function(lambda images: model(images))
-    batches = {count: tf.ones((count, *model.input_shape[1:])) for count in (size, 4 * size)}
-    times = common.side_by_side({count: lambda batch=batch: forward(batch) for count, batch in batches.items()}, 30)
-    return min(took / count for count, took in times.items())
-
-
 def in_python(case: Case, job: str) -> dict[str, Any]:
     passes = tally.start()
     with _prepared(case, job) as (run, uncounted):
@@ -175,7 +166,7 @@ def main() -> None:
     if not (case / "test").exists():
         shutil.rmtree(case.folder, ignore_errors=True)
         common.apart(write_pictures, case, args.data, {"fit": args.fit, "test": args.test})
-    unit, rows = common.kept(args.output / f"{args.model.stem}-pass.json", lambda: common.apart(one_pass, case)[0]), []
+    unit, rows = common.one_pass(args.model, args.output), []
     for job in JOBS:
         if (path := case / f"{job}.json").exists() or re.search(args.only, job):
             found = common.kept(path, lambda job=job: measure(case, job, args.tfx_python))

@@ -72,7 +72,8 @@ def main() -> None:
         for name in CORRUPTIONS:
             changed = to_8_bits(corruptions.apply(corruptions.CORRUPTIONS[name], first, rng))
             rates[f"false alarms, {name}"] = Rate.of(guard.inspect(255 * changed)["is_adversarial"])
-        return {"rates": rates, "fitting": f"{seconds:.0f} s, {memory:.1f} GiB"}
+        passes = seconds / common.one_pass(args.model, folder)
+        return {"rates": rates, "fitting": f"{seconds:.0f} s, or {passes:,.0f} passes; {memory:.1f} GiB"}
 
     draws = [common.kept(folder / f"draw-{draw}.json", functools.partial(measure, draw)) for draw in range(args.draws)]
     if not draws:

@@ -71,6 +71,13 @@ def spliced(file, at, part):
     return file[:at] + part + file[at + len(part) :]
 
 
+def four_channel_bmp(compression):
+    """Written by hand, since Pillow's versions differ in whether they declare the alpha channel."""
+    pixels, masks = CLEAR.tobytes("raw", "BGRA", 0, -1), (0xFF0000, 0xFF00, 0xFF, 0xFF000000)
+    header = struct.pack("<IiiHHII16x4I52x", 108, *CLEAR.size, 1, 32, compression, len(pixels), *masks)
+    return struct.pack("<2sI4xI", b"BM", 122 + len(pixels), 122) + header + pixels
+
+
 PNG, JPEG, BMP = (saved(COLOUR, kind) for kind in ("PNG", "JPEG", "BMP"))
 
 # Every route reads these.
@@ -105,7 +112,7 @@ COMMON = {
     "animated GIF": animated("GIF", loop=0, duration=50),
     "BMP": BMP,
     "grey BMP": saved(DIGIT, "BMP"),
-    "32-bit BMP": saved(CLEAR, "BMP"),
+    "32-bit BMP": four_channel_bmp(compression=0),
     "BMP, an EXIF entry in its pixels": spliced(BMP, 60, ENTRY),
 }
 # Pillow reads these, and the graph flags them.
@@ -124,6 +131,7 @@ RARE = {
     "WebP with undeclared transparency": spliced(COMMON["transparent lossy WebP"], 20, b"\0"),
     "transparent GIF": saved(COLOUR.quantize(), "GIF", transparency=0),
     "palette BMP": saved(COLOUR.quantize(), "BMP"),
+    "transparent BMP": four_channel_bmp(compression=3),
     "1-bit BMP": saved(DIGIT.convert("1"), "BMP"),
     "TIFF, orientation 6": turned("TIFF", 6),
     "CMYK TIFF": saved(COLOUR.convert("CMYK"), "TIFF"),

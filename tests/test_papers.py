@@ -69,6 +69,7 @@ def test_the_darccc_command_runs_on_a_tfds_set_shaped_like_svhn(tmp_path, monkey
     source = f"svhn_cropped={forms.store_in_tfds('like_svhn', splits, tmp_path)}"
     monkeypatch.setattr(sys, "argv", ["", source, "--models", "cnn_r", "--aimed", "1", "--output", str(tmp_path)])
     monkeypatch.setattr(darccc, "STEPS", (2, 4))
+    monkeypatch.setitem(darccc.DATA, "svhn_cropped", (darccc.DATA["svhn_cropped"][0], 1))  # one epoch learns colours
     darccc.main()
     results = json.loads((tmp_path / "svhn_cropped/cnn_r-results.json").read_text())
     assert results["accuracy"] > 0.8 and results["n"]["clean"] == 60 and len(results["curves"]) == 5

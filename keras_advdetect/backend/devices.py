@@ -43,11 +43,6 @@ def describe() -> str:
     """The devices, in words."""
     if gpus := tf.config.list_physical_devices("GPU"):
         return ", ".join(tf.config.experimental.get_device_details(each).get("device_name", each.name) for each in gpus)
-    extras = (
-        "with oneDNN and bfloat16"
-        if bfloat16_pays()
-        else "with oneDNN"
-        if internals.uses_onednn()
-        else "without oneDNN"
-    )
-    return f"the CPU, {extras}"
+    if not internals.uses_onednn():
+        return "the CPU, without oneDNN"
+    return "the CPU, with oneDNN and bfloat16" if bfloat16_pays() else "the CPU, with oneDNN"

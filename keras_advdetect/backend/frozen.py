@@ -78,7 +78,8 @@ def _replay(inputs: Any, outputs: Any, values: Any, step: graph.Call) -> Any:
 
 def _suits_bfloat16(inputs: Any, outputs: Any) -> bool:
     inputs = keras.tree.flatten(inputs)
-    # Pixels need more than bfloat16's eight bits, and with many channels they cannot be told from features.
+    # Pixels need more than bfloat16's eight bits. The convolution that reads them is known by its few input channels,
+    # so an image with many channels would be rounded as if it were a feature map.
     if any(len(x.shape) == 4 and x.shape[3] > convolution.MAX_IMAGE_CHANNELS for x in inputs):
         return False
     operations = (node.operation for node in graph.nodes(inputs, keras.tree.flatten(outputs)))

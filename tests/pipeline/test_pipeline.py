@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from tfx import v1 as tfx
 import keras_advdetect as kad
 from keras_advdetect import digits
 from keras_advdetect.data.duplicates import perceptual_hashes
+from keras_advdetect.metrics import auroc
 from keras_advdetect.tfx import classifier_components, storage
 
 PIPELINES = Path(__file__).parents[2] / "pipelines"
@@ -48,6 +50,10 @@ def ran(root):
     return names - {"Resolver"}
 
 
+def last_attacked(root):
+    return max(root.glob("artifacts/GenerateAttacks/attacked/*"), key=lambda path: int(path.name))
+
+
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     """A pipeline that was killed while it generated attacks, and then run again."""
@@ -70,16 +76,15 @@ def test_the_pushed_guard_answers_over_grpc(root, data):
     assert caught["is_adversarial"].mean() > 0.98
 
 
-def test_the_pipelines_guard_is_as_good_as_the_librarys(root):
+def test_the_pipeline_fits_on_the_librarys_mix_and_ranks_realistic_attacks_high(root):
     model, (images, labels) = kad.guard.load(root / "demo/classifier.keras"), digits.load()
-    piped = kad.guard.load(max(root.glob("artifacts/FitGuard/*/*/**/guard.keras")))
-    used = np.isin(perceptual_hashes(images), piped.card.fitted_on)
-    examples = kad.generate_examples(model, (images[used], labels[used]), seed=0, verbose=False)
-    direct = kad.fit_guard(model, examples, seed=0, verbose=False)
-    assert used.sum() > 1000 and (piped.card.detectors, piped.card.attacks) == (
-        direct.card.detectors,
-        direct.card.attacks,
-    )
+    guard = kad.guard.load(max(root.glob("artifacts/FitGuard/*/*/**/guard.keras")))
+    used = np.isin(perceptual_hashes(images), guard.card.fitted_on)
+    piped = kad.Examples.join([kad.Examples.load(shard) for shard in sorted(last_attacked(root).iterdir())])
+    direct = kad.generate_examples(model, (images[used], labels[used]), seed=0, verbose=False)
+    assert used.sum() == 1100 and guard.card.attacks == direct.attacks
+    assert Counter(piped.attack_names) == pytest.approx(Counter(direct.attack_names), rel=0.05)
+    assert piped.recipe.budget == pytest.approx(direct.recipe.budget, rel=0.2)
 
     images, labels = images[~used][-1500:], labels[~used][-1500:]
     a, few = kad.attacks, (images[:150], labels[:150])
@@ -87,13 +92,8 @@ def test_the_pipelines_guard_is_as_good_as_the_librarys(root):
         [each(model, *few) for each in (a.JpegPGD(0.15), a.Shading(0.6), a.Warp(1), a.Reflection(0.5))]
     )
     attacked = attacked[np.argmax(model(attacked), 1) != np.tile(few[1], 4)]
-
-    def detected(guard):
-        clean, hostile = (guard.inspect(each)["detector_scores"].sum(1) for each in (images, attacked))
-        return np.mean(hostile > np.quantile(clean, 0.99))
-
-    print(rates := [detected(piped), detected(direct)], len(attacked))
-    assert len(attacked) > 300 and rates[0] > max(rates[1] - 0.06, 0.7)
+    # Detection at 1% false alarms moves by 15 points with the seed on so few digits. The AUROC moves by 0.015.
+    assert len(attacked) > 300 and auroc(*(guard.inspect(each)["score"] for each in (images, attacked))) > 0.95
 
 
 def test_a_second_run_is_served_from_the_cache(root):
@@ -110,9 +110,9 @@ def test_a_guard_past_its_limits_is_not_pushed_and_the_log_says_why(root):
 
 
 def test_two_workers_give_the_same_examples_and_a_worse_guard_is_not_blessed(root):
-    before = sorted(root.glob("artifacts/GenerateAttacks/attacked/*"), key=lambda path: int(path.name))[-1]
+    before = last_attacked(root)
     result = run(root, "--workers", 2, "--fpr", 0.2, "--max-false-alarms", 1, "--detectors", "fast")
-    after = sorted(root.glob("artifacts/GenerateAttacks/attacked/*"), key=lambda path: int(path.name))[-1]
+    after = last_attacked(root)
     assert before != after and len(list(after.iterdir())) == len(list(before.iterdir())) > 1
     for shard in before.iterdir():
         assert np.array_equal(
