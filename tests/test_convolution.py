@@ -91,3 +91,17 @@ def test_a_rough_graph_is_close_and_never_rounds_pixels(channels, rounded, monke
     error = np.abs(scores - exact).max() / np.abs(exact).max()
     assert scores.dtype == np.float32 and (1e-5 < error < 0.02 if rounded else error < 1e-5)
     assert np.mean(np.sign(gradient) == np.sign(exact_gradient)) > 0.9
+
+
+@pytest.mark.parametrize("count, computed", [(1, 2), (2, 2), (3, 3)])
+def test_a_lone_image_is_doubled_where_it_would_stall_and_its_gradient_is_not(count, computed, monkeypatch):
+    monkeypatch.setattr(frozen, "one_image_stalls", lambda: True)
+    run = frozen.never_alone(lambda x: {"squares": x**2, "batch": tf.fill(tf.shape(x)[:1], tf.shape(x)[0])})
+
+    @tf.function(input_signature=[tf.TensorSpec((None, 4))], autograph=False)
+    def with_gradient(x):
+        return (found := run(x)), tf.gradients(found["squares"], x)[0]
+
+    found, gradient = with_gradient(x := tf.random.uniform((count, 4)))
+    np.testing.assert_allclose([found["squares"], gradient], [x**2, 2 * x], rtol=1e-6)
+    assert found["batch"].numpy().tolist() == [computed] * count

@@ -57,7 +57,7 @@ class Target:
     def freeze(self, inputs: Any, outputs: Any) -> Callable[[Any], Any]:
         """A part of the model's graph as a function, which holds its weights as `weights` says."""
         if self.weights == "live":
-            return frozen.live(inputs, outputs)
+            return frozen.never_alone(frozen.live(inputs, outputs))
         hold = frozen.shared if self.weights == "shared" else tf.constant
         function = frozen.freeze(inputs, outputs, hold=hold, rough=self.rough)
         # It is traced once, for all attacks.

@@ -57,7 +57,7 @@ def batched(
     """
     shape = shape or images.shape[1:]
     if weights == "live":
-        graph = frozen.live(images, outputs)
+        graph = frozen.never_alone(frozen.live(images, outputs))
     else:
         graph = frozen.freeze(images, outputs, hold=frozen.shared, rough=weights == "rough")
     function = tf.function(graph, autograph=False).get_concrete_function(tf.TensorSpec((None, *shape)))

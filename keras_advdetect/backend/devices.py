@@ -15,16 +15,25 @@ def accelerated() -> bool:
     return bool(tf.config.list_logical_devices("GPU"))
 
 
-@functools.cache
 def bfloat16_pays() -> bool:
     """Whether the work runs on a CPU that multiplies in bfloat16 itself, which doubles the speed of a convolution."""
+    return "avx512_bf16" in _onednn_features()
+
+
+def one_image_stalls() -> bool:
+    """Whether a convolution takes hundreds of times longer on one image than on two, unless its kernel is a constant.
+
+    For that case TensorFlow asks oneDNN for a plain layout. In 2.22 it then gets an unoptimised loop, without AVX-512.
+    """
+    return "avx2" in _onednn_features() and "avx512f" not in _onednn_features()
+
+
+@functools.cache
+def _onednn_features() -> frozenset[str]:
+    """The CPU's features, if oneDNN does the work and the system lists them."""
     processors = Path("/proc/cpuinfo")
-    return (
-        not accelerated()
-        and internals.uses_onednn()
-        and processors.exists()
-        and "avx512_bf16" in processors.read_text()
-    )
+    known = not accelerated() and internals.uses_onednn() and processors.exists()
+    return frozenset(processors.read_text().split() if known else ())
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from keras_advdetect.backend import convolution, graph, internals
 from keras_advdetect.backend.convolution import Hold, Padding
-from keras_advdetect.backend.devices import accelerated, bfloat16_pays
+from keras_advdetect.backend.devices import accelerated, bfloat16_pays, one_image_stalls
 from keras_advdetect.backend.types import Tensor
 
 # A graph must fit one protobuf of 2 GB, and a gradient holds each kernel a second time.
@@ -42,7 +42,11 @@ def freeze(
         return live(inputs, outputs)
     rough = rough and bfloat16_pays() and _suits_bfloat16(inputs, outputs)
     step = functools.partial(_step, _Options(gradients and not accelerated(), hold, rough))
-    return lambda values: keras.tree.map_structure(_in_float32, _replay(inputs, outputs, values, step))
+
+    def run(values: Any) -> Any:
+        return keras.tree.map_structure(_in_float32, _replay(inputs, outputs, values, step))
+
+    return run if hold is tf.constant else never_alone(run)
 
 
 def shared(weights: np.ndarray) -> Tensor:
@@ -69,6 +73,20 @@ def fits(inputs: Any, outputs: Any) -> bool:
     steps = graph.nodes(keras.tree.flatten(inputs), keras.tree.flatten(outputs))
     weights = {id(weight): weight for node in steps for weight in getattr(node.operation, "weights", ())}
     return sum(4 * math.prod(weight.shape) for weight in weights.values()) <= MAX_CONSTANT_BYTES
+
+
+def never_alone(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`run`, a function of batches, with a batch of one image doubled on the CPUs where that is faster."""
+
+    def doubled(values: Any) -> Any:
+        first = keras.tree.flatten(values)[0]
+        if first.shape[0] not in (None, 1):
+            return run(values)
+        count = tf.shape(first)[0]
+        results = run(keras.tree.map_structure(lambda x: tf.concat([x, x[: tf.maximum(2 - count, 0)]], 0), values))
+        return keras.tree.map_structure(lambda x: x[:count], results)
+
+    return doubled if one_image_stalls() else run
 
 
 def _replay(inputs: Any, outputs: Any, values: Any, step: graph.Call) -> Any:

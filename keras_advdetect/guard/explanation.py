@@ -149,11 +149,12 @@ def explain(guard: Any, image: Any) -> Explanation:
 def _heatmap_function(guard: Any) -> Any:
     """Gradient times perturbation: to first order, how much the logit margin would move if it were taken out."""
     network, spec = guard.classifier.network, guard.card.pixels
-    logits_of, window = frozen.live(network.input, network.output["logits"]), max(min(spec.shape[:2]) // 32 * 2 + 1, 3)
+    logits_of = frozen.freeze(network.input, network.output["logits"], hold=frozen.shared)
+    window = max(min(spec.shape[:2]) // 32 * 2 + 1, 3)
 
     def perturbation(unit: Tensor) -> Tensor:
         if any(part.name == BROAD.name for part in guard.layers):
-            return guard.get_layer(BROAD.name)(unit)["estimate"]
+            return frozen.never_alone(guard.get_layer(BROAD.name))(unit)["estimate"]
         return unit - tf.nn.avg_pool2d(unit, 3, 1, "SAME")  # with no denoiser, all fine detail is suspect
 
     def heatmap(images: Tensor, direction: Tensor) -> Tensor:
