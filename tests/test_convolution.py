@@ -95,7 +95,7 @@ def test_a_rough_graph_is_close_and_never_rounds_pixels(channels, rounded, monke
 
 @pytest.mark.parametrize("count, computed", [(1, 2), (2, 2), (3, 3)])
 def test_a_lone_image_is_doubled_where_it_would_stall_and_its_gradient_is_not(count, computed, monkeypatch):
-    monkeypatch.setattr(frozen, "one_image_stalls", lambda: True)
+    monkeypatch.setattr(frozen, "onednn_may_stall", lambda: True)
     run = frozen.never_alone(lambda x: {"squares": x**2, "batch": tf.fill(tf.shape(x)[:1], tf.shape(x)[0])})
 
     @tf.function(input_signature=[tf.TensorSpec((None, 4))], autograph=False)

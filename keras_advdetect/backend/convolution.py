@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_advdetect.backend import internals
-from keras_advdetect.backend.devices import accelerated, bfloat16_pays
+from keras_advdetect.backend.devices import accelerated, bfloat16_pays, onednn_may_stall
 from keras_advdetect.backend.types import Tensor
 
 Padding = tuple[tuple[int, int], tuple[int, int]]
@@ -118,7 +118,8 @@ def _trainable(layer: keras.layers.Conv2D, x: Tensor, padding: Padding) -> Tenso
     kernel, stride = tf.convert_to_tensor(layer.kernel), layer.strides[0]
     if kernel.shape[:2] == (1, 1) and stride == 1:
         return tf.reshape(tf.reshape(x, (-1, x.shape[3])) @ kernel[0, 0], (-1, *x.shape[1:3], kernel.shape[3]))
-    if internals.uses_onednn():
+    stalls = onednn_may_stall() and np.less(x.shape[1:3], kernel.shape[:2]).any()
+    if internals.uses_onednn() and not stalls:
         # On small maps, the kernel's gradient is no faster in bfloat16.
         rough = bfloat16_pays() and suits_bfloat16(kernel.shape) and x.shape[1] * x.shape[2] >= 64
         x, kernel = (tf.cast(each, tf.bfloat16 if rough else tf.float32) for each in (x, kernel))

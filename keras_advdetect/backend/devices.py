@@ -20,20 +20,24 @@ def bfloat16_pays() -> bool:
     return "avx512_bf16" in _onednn_features()
 
 
-def one_image_stalls() -> bool:
-    """Whether a convolution takes hundreds of times longer on one image than on two, unless its kernel is a constant.
+def onednn_may_stall() -> bool:
+    """Whether oneDNN lacks a kernel for some convolutions, and computes them in a loop hundreds of times slower.
 
-    For that case TensorFlow asks oneDNN for a plain layout. In 2.22 it then gets an unoptimised loop, without AVX-512.
+    Without AVX-512, that of TensorFlow 2.22 does so for a batch of one image unless the kernel is a constant, and for
+    the gradient of a kernel that is larger than its feature map.
     """
     return "avx2" in _onednn_features() and "avx512f" not in _onednn_features()
 
 
-@functools.cache
 def _onednn_features() -> frozenset[str]:
-    """The CPU's features, if oneDNN does the work and the system lists them."""
+    """The CPU's features, if oneDNN does the work."""
+    return _cpu_features() if internals.uses_onednn() and not accelerated() else frozenset()
+
+
+@functools.cache
+def _cpu_features() -> frozenset[str]:
     processors = Path("/proc/cpuinfo")
-    known = not accelerated() and internals.uses_onednn() and processors.exists()
-    return frozenset(processors.read_text().split() if known else ())
+    return frozenset(processors.read_text().split() if processors.exists() else ())
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from keras_advdetect.backend import convolution, graph, internals
 from keras_advdetect.backend.convolution import Hold, Padding
-from keras_advdetect.backend.devices import accelerated, bfloat16_pays, one_image_stalls
+from keras_advdetect.backend.devices import accelerated, bfloat16_pays, onednn_may_stall
 from keras_advdetect.backend.types import Tensor
 
 # A graph must fit one protobuf of 2 GB, and a gradient holds each kernel a second time.
@@ -86,7 +86,7 @@ def never_alone(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
         results = run(keras.tree.map_structure(lambda x: tf.concat([x, x[: tf.maximum(2 - count, 0)]], 0), values))
         return keras.tree.map_structure(lambda x: x[:count], results)
 
-    return doubled if one_image_stalls() else run
+    return doubled if onednn_may_stall() else run
 
 
 def _replay(inputs: Any, outputs: Any, values: Any, step: graph.Call) -> Any:
