@@ -24,6 +24,7 @@ from keras_advdetect.attacks import (
 from keras_advdetect.attacks.victim import Target
 from keras_advdetect.backend.batching import chunk_size
 from keras_advdetect.classifier import Classifier
+from keras_advdetect.components.denoiser import LARGE
 from keras_advdetect.data import ImageSet
 from keras_advdetect.fitting.variants import (
     BandPassPGD,
@@ -86,11 +87,11 @@ class Recipe:
         return _log_uniform(least or self.scale / 2, most, count, rng)
 
     def jobs(self, images: int, channels: int, rng: np.random.Generator) -> Iterator[Job]:
-        """The mix: up to three attacks and seventeen gradients for each image, at many budgets and confidences."""
-        yield from self._noise_like(images, rng)
+        """The mix: about three attacks and eighteen gradients for each image, at many budgets and confidences."""
+        yield from self._noise_like(images, channels, rng)
         yield from self._constrained(images, channels, rng)
 
-    def _noise_like(self, images: int, rng: np.random.Generator) -> Iterator[Job]:
+    def _noise_like(self, images: int, channels: int, rng: np.random.Generator) -> Iterator[Job]:
         """The textbook attacks, in three norms."""
 
         def draw(share: float, least: float | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -112,8 +113,10 @@ class Recipe:
         yield "DeepFool", DeepFool(steps=8, candidates=1, confidence=margins / 2), rows
         rows, _, margins = draw(0.15)
         yield "MidtoneDeepFool", MidtoneDeepFool(steps=10, candidates=1, confidence=margins / 2), rows
-        for kind, step, decay in ((AveragedPGD, 0.3, 1.0), (NoisyAveragedPGD, 0.25, 0.0)):
-            rows = self._rows(0.22, images, rng)
+        # In a small colour image, little tells the noisy kind from harmless noise, and learning it takes more examples.
+        noisy = 0.44 if channels > 1 and self.values <= channels * LARGE else 0.22
+        for kind, share, step, decay in ((AveragedPGD, 0.22, 0.3, 1.0), (NoisyAveragedPGD, noisy, 0.25, 0.0)):
+            rows = self._rows(share, images, rng)
             budgets = _log_uniform(self.scale, self.budget * 1.25, len(rows), rng)
             yield "AveragedPGD", kind(budgets, 8, step * budgets, decay=decay, mirror=self.mirror), rows
 
