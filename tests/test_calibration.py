@@ -14,7 +14,7 @@ import keras_advdetect as kad
 from keras_advdetect import calibration, digits
 from keras_advdetect.backend.datasets import epoch_length
 from keras_advdetect.data import duplicates, fingerprints, open_source
-from keras_advdetect.fitting.split import rows_to_fit, split
+from keras_advdetect.fitting.split import fitting_count, rows_to_fit, split
 
 
 def video(images, labels, frames, shake=1):
@@ -218,3 +218,10 @@ def test_clean_scores_are_almost_never_taken_for_outliers(draw, count):
         fence = calibration.outlier_fence(scores, 0.01)
         trimmed += not calibration.can_absorb(scores[scores > fence], count, fence, 0.01)
     assert trimmed <= 9
+
+
+@pytest.mark.parametrize(
+    "distinct, limit, fitted", [(400, 498, 260), (600, 498, 300), (700, 498, 301), (2000, 498, 498), (700, 6000, 455)]
+)
+def test_photos_beyond_300_go_to_calibration_until_its_threshold_is_steady(distinct, limit, fitted):
+    assert fitting_count(distinct, 0, 0.01, limit) == fitted

@@ -18,6 +18,10 @@ MIN_IMAGES = 50  # to fit on
 CALIBRATION_SHARE = 0.35
 CALIBRATION_FACTOR = 40  # times the fewest calibration images: the rate then scatters by about a sixth of itself
 CALIBRATION_IMAGES = 4_000  # are read even where the rate would do with fewer
+# A threshold at the second highest score is set by two odd images. So once fitting has nearly enough, further images go
+# to calibration, until the threshold is at this rank from the top.
+STEADY_RANK = 4
+ENOUGH_TO_FIT, ENOUGH_PHOTOS = 0.6, 300  # as a share of the most that fitting takes, and at the least
 PAPER_FPR = 0.05  # sizes the split where a paper's own rule sets the threshold
 
 
@@ -34,7 +38,9 @@ def fitting_count(distinct: int, copies: int, fpr: float, limit: int) -> int:
             f"Too few images: fpr={fpr} needs at least {needed + MIN_IMAGES} distinct ones, {needed} to calibrate on "
             f"and {MIN_IMAGES} to fit on. Received: {distinct}{reason if copies else ''}"
         )
-    return min(distinct - max(round(CALIBRATION_SHARE * distinct), needed), limit)
+    enough = max(round(ENOUGH_TO_FIT * limit), ENOUGH_PHOTOS)
+    leaving_steady = distinct - calibration.images_needed(fpr / STEADY_RANK)
+    return min(distinct - max(round(CALIBRATION_SHARE * distinct), needed), max(leaving_steady, enough), limit)
 
 
 def split(
